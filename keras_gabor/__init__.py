@@ -1,0 +1,46 @@
+"""Structured weight priors for Keras 3: initializers, MAP regularizers and TFP distributions."""
+
+import importlib
+from types import ModuleType
+
+from keras_gabor.initializers import FeatureSpecificInitializer, GaborInitializer, PriorInitializer
+from keras_gabor.layers import GaborConv2D
+from keras_gabor.model.initialize import initialize
+from keras_gabor.model.regularize import regularize
+from keras_gabor.priors.base import Prior
+from keras_gabor.priors.correlated import CorrelatedPrior
+from keras_gabor.priors.custom import DistributionPrior
+from keras_gabor.priors.feature_specific import FeatureSpecificPrior
+from keras_gabor.priors.gabor.colour import GaborColour
+from keras_gabor.priors.gabor.mixture import GaborDensity
+from keras_gabor.priors.gabor.prior import GaborPrior
+from keras_gabor.priors.variance_scaling import VarianceScalingPrior
+from keras_gabor.regularizers import FeatureSpecificRegularizer, GaborRegularizer, PriorRegularizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "CorrelatedPrior",
+    "DistributionPrior",
+    "FeatureSpecificInitializer",
+    "FeatureSpecificPrior",
+    "FeatureSpecificRegularizer",
+    "GaborColour",
+    "GaborConv2D",
+    "GaborDensity",
+    "GaborInitializer",
+    "GaborPrior",
+    "GaborRegularizer",
+    "Prior",
+    "PriorInitializer",
+    "PriorRegularizer",
+    "VarianceScalingPrior",
+    "initialize",
+    "regularize",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, since these load TFP, matplotlib or SciPy.
+    if name in ("bayes", "data", "diagnostics", "plot"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,77 @@
+"""The few things that Keras leaves to its back end."""
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+Tensor = Any
+Shape = tuple[int, ...]
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """Copy a float tensor to the host, in a type that NumPy can compute with."""
+    array = np.asarray(keras.ops.convert_to_numpy(tensor))
+    return array if array.dtype in ("float32", "float64") else array.astype("float32")
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Convert to a tensor of 32 bits or more: sums of squares overflow in 16."""
+    tensor = keras.ops.convert_to_tensor(tensor)
+    return keras.ops.cast(tensor, "float64" if dtype_of(tensor) == "float64" else "float32")
+
+
+def dtype_of(tensor: Tensor) -> str:
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that needs no gradients, as `Model.predict` would."""
+    name = keras.backend.backend()
+    module = importlib.import_module(name)
+    if name == "tensorflow":
+        return module.function(function, autograph=False)
+    return module.jit(function) if name == "jax" else module.no_grad()(function)
+
+
+def eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run a function op by op, without the tape that PyTorch would keep."""
+    return compiled(function) if keras.backend.backend() == "torch" else function
+
+
+def outside_trace() -> contextlib.AbstractContextManager[Any]:
+    """Step out of `tf.function`, which is where a layer may first be built."""
+    if keras.backend.backend() == "tensorflow":
+        return importlib.import_module("tensorflow").init_scope()
+    return contextlib.nullcontext()
+
+
+def gather_workers(array: np.ndarray, variable: keras.Variable) -> np.ndarray:
+    """Concatenate `array` over the processes that mirror `variable`, in worker order."""
+    strategy = getattr(variable.value, "distribute_strategy", None)
+    if getattr(strategy, "cluster_resolver", None) is None:
+        return array
+    tf = importlib.import_module("tensorflow")
+    assert strategy is not None
+    num_local = len(strategy.extended.worker_devices)
+    # Only a worker's first replica contributes, and collectives carry few types.
+    values = array.astype("float32" if array.ndim > 1 else "float64")
+    parts = strategy.experimental_distribute_values_from_function(
+        lambda replica: tf.constant(
+            values if replica.replica_id_in_sync_group % num_local == 0 else values[:0]
+        )
+    )
+    return strategy.gather(parts, axis=0).numpy().astype(array.dtype)
+
+
+def require_tfp() -> None:
+    """Raise unless TensorFlow Probability can run on the present back end."""
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            "This feature uses TensorFlow Probability, so it needs Keras's TensorFlow back "
+            f"end. Received the back end {keras.backend.backend()!r}. Install tensorflow and "
+            "'tensorflow-probability[tf]', and set KERAS_BACKEND=tensorflow."
+        )

@@ -1,0 +1,30 @@
+"""The networks of Pearce, Foong and Brintrup (2020). They output logits."""
+
+import keras
+from keras import layers
+
+from keras_gabor.backend import Shape
+from keras_gabor.checks import check_count
+
+
+def paper_cnn(image_shape: Shape, num_classes: int = 10, depth: int = 1) -> keras.Model:
+    """Return the paper's CNN, with layers named `stem`, `conv_2`, `conv_3` and `head`.
+
+    The stem has 16 filters of 5×5 at stride 2, and a 2×2 max-pool. Each further layer doubles the
+    filters, at 3×3.
+    """
+    hidden = [
+        layers.Conv2D(16 * 2**i, 3, padding="same", activation="relu", name=f"conv_{i + 1}")
+        for i in range(1, check_count("depth", depth))
+    ]
+    stem = layers.Conv2D(16, 5, strides=2, activation="relu", name="stem")
+    top = [layers.Flatten(name="flatten"), layers.Dense(num_classes, name="head")]
+    pool = layers.MaxPooling2D(name="pool")
+    return keras.Sequential([keras.Input(image_shape), stem, pool, *hidden, *top])
+
+
+def paper_mlp(image_shape: Shape, num_classes: int = 10, depth: int = 1) -> keras.Model:
+    """Return the paper's fully connected network, with `depth` hidden layers of 1,024 units."""
+    hidden = [layers.Dense(1024, activation="relu") for _ in range(check_count("depth", depth))]
+    head = layers.Dense(num_classes, name="head")
+    return keras.Sequential([keras.Input(image_shape), layers.Flatten(), *hidden, head])

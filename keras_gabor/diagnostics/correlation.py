@@ -1,0 +1,102 @@
+"""Whether like inputs get like outputs: the paper's section 4.2."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_gabor.checks import check_count
+from keras_gabor.diagnostics.draws import Draws
+from keras_gabor.diagnostics.results import Estimate
+from keras_gabor.model.plans import Priors
+from keras_gabor.priors.discriminant import class_sums
+from keras_gabor.seeds import Seed
+
+MAX_BLOCK = 500
+MAX_BLOCK_VALUES = 2**22
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Correlation(Estimate):
+    """An `Estimate` of the gap between same-class and different-class correlation.
+
+    Attributes:
+        same_class: The mean correlation over pairs of examples of one class.
+        different_class: That over pairs of different classes.
+        matrix: The mean for each pair of classes. NaN where a class has one example.
+        classes: The label of each row of `matrix`.
+        examples: The logit of two examples of each class, `(draws, classes, 2)`, for at most
+            500 draws.
+    """
+
+    same_class: Estimate
+    different_class: Estimate
+    matrix: np.ndarray
+    classes: np.ndarray
+    examples: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"same class {self.same_class}, different class {self.different_class}"
+
+
+def _block(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each draw's same-class and different-class term, and the matrix's sum over draws and pairs.
+
+    A sum over pairs is the square of a sum, less its diagonal, so no pair is ever formed.
+    """
+    counts = np.bincount(labels)
+    scores = (logits - logits.mean(axis=0)).astype("float64")
+    scores /= np.maximum(scores.std(axis=0), 1e-30)
+    sums, squares = class_sums(scores.T, labels), class_sums(scores.T**2, labels)
+    within = np.sum(sums**2, axis=0)
+    terms = []
+    for total, partners in (
+        (within - squares.sum(axis=0), counts - 1),
+        (sums.sum(axis=0) ** 2 - within, len(labels) - counts),
+    ):
+        products, power = total / (counts @ partners), partners @ squares / (counts @ partners)
+        # The influence function: without it, the error of the scaling would inflate `stderr`.
+        terms.append(products - products.mean() * (power - power.mean()))
+    return np.array(terms), sums @ sums.T - np.diag(squares.sum(axis=1))
+
+
+def activation_correlation(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    priors: Priors = "gabor",
+    num_draws: int = 500,
+    seed: Seed = None,
+    verbose: bool | None = None,
+) -> Correlation:
+    """Return the correlation of the first logit across draws, for all pairs of examples.
+
+    A good prior has a wide gap between `same_class` and `different_class`. To bound memory, the
+    draws are correlated in blocks of at most 500, and the blocks are averaged.
+    """
+    check_count("num_draws", num_draws, low=3)
+    draws = Draws(model, x, y, priors)
+    classes, labels = draws.classes()
+    counts = np.bincount(labels)
+    if counts.max() < 2:
+        raise ValueError("Expected two or more examples of a class, to make a same-class pair.")
+    stream = draws.per_example(lambda logits: logits[:, 0], num_draws, seed, verbose)
+    num_blocks = math.ceil(num_draws / np.clip(MAX_BLOCK_VALUES // len(labels), 50, MAX_BLOCK))
+    shown = [np.flatnonzero(labels == c)[[0, -1]] for c in range(len(classes))]
+    terms, matrix, examples = [], np.zeros((len(classes),) * 2), []
+    for index in range(num_blocks):
+        logits = np.stack(list(itertools.islice(stream, (num_draws + index) // num_blocks)))
+        block_terms, block_matrix = _block(logits, labels)
+        terms.append(block_terms)
+        matrix += block_matrix
+        examples = examples or [logits[:, shown]]
+    next(stream, None)  # Lets the progress bar finish.
+    same, different = np.hstack(terms)
+    pairs = np.outer(counts, counts) - np.diag(counts)
+    matrix /= num_draws * np.where(pairs > 0, pairs, np.nan)
+    return Correlation(
+        same - different, Estimate(same), Estimate(different), matrix, classes, examples[0]
+    )

@@ -1,0 +1,142 @@
+"""Running many draws from a prior through one compiled forward pass."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_gabor.backend import Tensor, compiled
+from keras_gabor.checks import check_count
+from keras_gabor.model.hooks import batch_norms, run
+from keras_gabor.model.plans import Priors, assign_priors, fixed_starts
+from keras_gabor.model.reading import Sample, as_tensors, batches, is_stream, peek, read_first
+from keras_gabor.model.structure import Structure
+from keras_gabor.priors.kernels import sample_kernel
+from keras_gabor.priors.labels import read_labels
+from keras_gabor.progress import progress
+from keras_gabor.seeds import Seed, make_generator
+
+MAX_STREAM_EXAMPLES = 10_000
+MAX_STREAM_VALUES = 2**27
+MAX_BATCH_ACTIVATIONS = 2**25
+MAX_RESIDENT_VALUES = 2**23  # Inputs up to this size stay on the device.
+
+
+def read_examples(model: Any, x: Any, y: Any = None) -> tuple[Structure, Any, Any]:
+    """Return the model's structure, with all of an array or the start of a stream."""
+    example, _, source = peek(batches(model, x, y))
+    structure = Structure(model, example)
+    size = sum(math.prod(part.shape) for part in keras.tree.flatten(example))
+    limit = min(MAX_STREAM_EXAMPLES, MAX_STREAM_VALUES // size + 1) if is_stream(x) else 2**62
+    return structure, *read_first(source, limit)
+
+
+class Draws:
+    """A model, some inputs, and the priors to draw its weights from."""
+
+    def __init__(self, model: Any, x: Any, y: Any, priors: Priors) -> None:
+        self.structure, inputs, self._targets = read_examples(model, x, y)
+        self.sample = Sample(inputs)
+        self.priors = assign_priors(self.structure, priors)
+        starts = {id(w): value for w, value in fixed_starts(self.structure, priors, self.priors)}
+        drawn = {id(slot.kernel) for slot in self.priors}
+        self._fixed = [weight for weight in model.weights if id(weight) not in drawn]
+        self._values = [ops.convert_to_tensor(starts.get(id(w), w), w.dtype) for w in self._fixed]
+
+    def classes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The labels that occur, and each example's place among them."""
+        if self._targets is None:
+            raise ValueError("This diagnostic needs labels. Pass `y`, or a data set that has them.")
+        classes, places = np.unique(read_labels(self._targets)[0], return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"Expected two or more classes. Received only the label {classes[0]}.")
+        return classes, places
+
+    def _batches(self) -> list[np.ndarray]:
+        count = len(self.sample)
+        size = int(np.clip(MAX_BATCH_ACTIVATIONS // self.structure.activation_size, 16, 2000))
+        # Batch norm must not see a batch of one class.
+        shuffle = bool(batch_norms(self.structure.model)) and count > size
+        order = np.random.default_rng(0).permutation(count) if shuffle else np.arange(count)
+        return [np.sort(rows) for rows in np.array_split(order, math.ceil(count / size))]
+
+    def run(
+        self,
+        measure: Callable[[Callable[..., Any]], Tensor],
+        num_draws: int,
+        seed: Seed,
+        verbose: bool | None,
+    ) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
+        """For each draw, yield every batch's rows and measurement.
+
+        `measure` is traced. It gets a function that takes hooks and runs the model.
+        """
+        check_count("num_draws", num_draws)
+        model, kernels = self.structure.model, [slot.kernel for slot in self.priors]
+        ends = np.cumsum([0, *(math.prod(kernel.shape) for kernel in kernels)]).tolist()
+
+        @compiled
+        def forward(flat: Tensor, fixed: list[Tensor], x: Any) -> Tensor:
+            drawn = [ops.reshape(flat[ends[i] : ends[i + 1]], k.shape) for i, k in enumerate(kernels)]
+            drawn = [ops.cast(value, k.dtype) for value, k in zip(drawn, kernels, strict=True)]
+            state = zip([*kernels, *self._fixed], [*drawn, *fixed], strict=True)
+            with keras.StatelessScope(list(state)):
+                return measure(lambda hooks: run(model, x, hooks, batch_statistics=True))
+
+        parts = self._batches()
+        size = sum(array.size for array in keras.tree.flatten(self.sample.x))
+        resident = [as_tensors(self.sample[rows].x) for rows in parts if size <= MAX_RESIDENT_VALUES]
+
+        def one_draw(random: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
+            draws = [
+                sample_kernel(prior, tuple(slot.kernel.shape), slot.layout, random).ravel()
+                for slot, prior in self.priors.items()
+            ]
+            flat = ops.convert_to_tensor(np.concatenate(draws))
+            inputs = resident or (as_tensors(self.sample[rows].x) for rows in parts)
+            results = (ops.convert_to_numpy(forward(flat, self._values, x)) for x in inputs)
+            return list(zip(parts, results, strict=True))
+
+        def all_draws() -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
+            random = np.random.default_rng(make_generator(seed).integers(2**63))
+            yield one_draw(random.spawn(1)[0])  # Tracing patches the layers, so it runs alone.
+            # One thread draws while the other computes. PyTorch has no trace to share.
+            num_threads = 1 if keras.backend.backend() == "torch" else 2
+            pending: collections.deque[Future[Any]] = collections.deque()
+            with ThreadPoolExecutor(num_threads) as pool:
+                for _ in range(num_draws - 1):
+                    pending.append(pool.submit(one_draw, random.spawn(1)[0]))
+                    if len(pending) > num_threads:
+                        yield pending.popleft().result()
+                yield from (future.result() for future in pending)
+
+        return progress(all_draws(), num_draws, "draw", verbose)
+
+    def per_example(
+        self,
+        select: Callable[[Tensor], Tensor],
+        num_draws: int,
+        seed: Seed,
+        verbose: bool | None,
+    ) -> Iterator[np.ndarray]:
+        """For each draw, yield one number for each example, which `select` takes from the logits."""
+
+        def measure(call_model: Callable[..., Any]) -> Tensor:
+            logits = self.structure.logits(call_model)
+            return ops.cast(select(logits), "float32") + 0 * ops.sum(logits)  # Passes a NaN on.
+
+        for results in self.run(measure, num_draws, seed, verbose):
+            values = np.empty(len(self.sample), "float32")
+            for rows, result in results:
+                values[rows] = result
+            if not np.isfinite(values).all():
+                raise ValueError(
+                    "The model's outputs overflow under this prior. `activation_scales` names "
+                    "the layer where that starts."
+                )
+            yield values

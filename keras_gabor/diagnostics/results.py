@@ -1,0 +1,55 @@
+"""What the diagnostics return."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+
+def standard_error(values: np.ndarray) -> Any:
+    """Over the first axis. NaN for a single value, which says nothing of the spread."""
+    if len(values) < 2:
+        return np.full(values.shape[1:], np.nan)[()]
+    return values.std(axis=0, ddof=1) / np.sqrt(len(values))
+
+
+def plain(value: Any) -> Any:
+    """Return JSON's types. It has no NaN or infinity, so those become None."""
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | float):
+        return np.where(np.isfinite(value), np.asarray(value, object), np.array(None)).tolist()
+    return value
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """A mean over draws.
+
+    Attributes:
+        values: One value for each draw.
+    """
+
+    values: np.ndarray
+
+    @property
+    def mean(self) -> Any:
+        """The mean over the draws."""
+        return self.values.mean(axis=0)
+
+    @property
+    def stderr(self) -> Any:
+        """The standard error of that mean."""
+        return standard_error(self.values)
+
+    def __float__(self) -> float:
+        return float(self.mean)
+
+    def __repr__(self) -> str:
+        return f"{self.mean:.3f} ± {self.stderr:.3f} ({len(self.values)} draws)"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain data, ready for `json.dump`."""
+        return plain({"mean": self.mean, "stderr": self.stderr, **vars(self)})

@@ -1,0 +1,93 @@
+"""Attaching a plan's penalties to a built model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_gabor.checks import check_count, check_number
+from keras_gabor.model.plans import Priors, assign_priors, bias_prior
+from keras_gabor.model.slots import Slot, named_layers
+from keras_gabor.model.structure import Structure
+from keras_gabor.regularizers import PriorRegularizer
+
+DEFAULT_TEMPERATURE = 0.1
+
+
+def _saved_names(config: Any) -> Iterator[str]:
+    if isinstance(config, dict) and "bias_regularizer" in config:
+        yield config["name"]
+    elif isinstance(config, dict | list | tuple):
+        for item in config.values() if isinstance(config, dict) else config:
+            yield from _saved_names(item)
+
+
+def _check_saved(model: keras.Model, slots: list[Slot]) -> None:
+    try:
+        saved = set(_saved_names(model.get_config()))
+    except NotImplementedError:
+        saved = set()
+    if lost := [slot.name for slot in slots if slot.layer.name not in saved]:
+        raise ValueError(
+            f"The penalties on {lost[:5]} would be lost on loading, since a subclassed model or "
+            "layer makes those layers anew in its own code. Pass them a `kernel_regularizer` "
+            "there. Or pass `saveable=False`, and call `regularize` again after each load."
+        )
+
+
+def regularize(
+    model: keras.Model,
+    priors: Priors = "gabor",
+    *,
+    num_examples: int,
+    temperature: float = DEFAULT_TEMPERATURE,
+    overwrite: bool = False,
+    saveable: bool = True,
+) -> None:
+    """Add each prior's negative log density to the training loss, in place.
+
+    Each penalty has the strength `temperature / num_examples`, and saves with the model. A bias
+    gets a normal prior of deviation 1 about its start. A second call replaces the first's
+    penalties. Call it on the model that you train: one that holds it is not retraced.
+
+    Args:
+        model: A built model, compiled or not.
+        priors: What `initialize` returned, a plan's name, or any mapping from layer name to prior.
+        num_examples: The size of the training set.
+        temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That underfits
+            a CNN, so the default is lower.
+        overwrite: Whether to replace other regularizers, such as L2. Otherwise they are an error.
+        saveable: Whether to refuse layers that a subclassed model would rebuild without penalties.
+
+    Example:
+        >>> model = kg.data.paper_cnn((28, 28, 1), num_classes=10)
+        >>> kg.regularize(model, kg.initialize(model), num_examples=1000)
+        >>> len(model.losses)
+        4
+    """
+    strength = check_number("temperature", temperature, 0) / check_count("num_examples", num_examples)
+    chosen = assign_priors(Structure(model), priors)
+    if saveable:
+        _check_saved(model, list(chosen))
+    changes = []
+    for slot, prior in chosen.items():
+        prior.log_peak(slot.shape)  # Refuses a wrong shape now, rather than in `fit`.
+        penalty = PriorRegularizer(prior, strength, layout=slot.layout)
+        changes.append((slot, slot.kernel, slot.regularizer, penalty))
+        if slot.bias is not None:
+            penalty = PriorRegularizer(bias_prior(slot, prior), strength)
+            changes.append((slot, slot.bias, "bias_regularizer", penalty))
+    for slot, weight, attribute, penalty in changes:
+        if not (overwrite or isinstance(weight.regularizer, PriorRegularizer | None)):
+            raise ValueError(
+                f"The layer {slot.name!r} has a {attribute} already, and two priors would count "
+                "twice. Pass `overwrite=True` to replace it, or leave the layer out of `priors`."
+            )
+        if saveable:
+            penalty.get_config()  # Refuses a TFP distribution that cannot be saved.
+    for slot, weight, attribute, penalty in changes:
+        weight.regularizer = penalty  # This one acts.
+        setattr(slot.owner, attribute, penalty)  # This one is saved.
+    for layer in [model, *(layer for layer, _ in named_layers(model).values())]:
+        if isinstance(layer, keras.Model):  # A traced step would go on without the penalties.
+            layer.train_function = layer.test_function = None

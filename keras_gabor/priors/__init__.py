@@ -1,0 +1,1 @@
+"""Distributions over one layer's weights. They know nothing of models."""

@@ -1,0 +1,166 @@
+"""A classifier head whose weights follow the classes' features."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.checks import check_choice, check_number, check_shape, invalid
+from keras_gabor.priors.base import Prior, register
+from keras_gabor.priors.configs import as_array, settle
+from keras_gabor.priors.labels import check_every_class, read_labels
+from keras_gabor.seeds import Seed, make_generator
+
+PRESETS = ("default", "paper")
+PAPER_EXAMPLES_PER_CLASS = 20
+PAPER_VARIANCE = 0.1
+
+
+@register
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FeatureSpecificPrior(Prior):
+    """A Gaussian over a classifier's last layer, centred on what each feature says of each class.
+
+    Build one with `from_features`. It holds statistics, never examples. A shape of rank 1 refers
+    to the bias, which is drawn without noise and has a deviation of 1 in the density.
+
+    Args:
+        mean: The kernel's mean, `(features, outputs)`.
+        stddev: The deviation of each weight in the density.
+        bias: The bias's mean, `(outputs,)`. Zero if None.
+        noise: The deviation that `sample` uses, as a share of `stddev`.
+        rescale: Whether `sample` gives the kernel a mean of 0 and a variance of `2 / features`.
+
+    Example:
+        >>> features = np.array([[2.0, 0.0], [3.0, 1.0], [0.0, 2.0], [1.0, 3.0]])
+        >>> prior = kg.FeatureSpecificPrior.from_features(features, [0, 0, 1, 1])
+        >>> (features @ prior.mean + prior.bias).argmax(axis=1)
+        array([0, 0, 1, 1])
+
+    Source: Pearce, Foong and Brintrup (2020), section 3 and Algorithm 2.
+    """
+
+    mean: np.ndarray
+    stddev: float
+    bias: np.ndarray = None  # type: ignore[assignment]
+    noise: float = 1.0
+    rescale: bool = False
+
+    def __post_init__(self) -> None:
+        mean = as_array("mean", self.mean)
+        if mean.ndim != 2:
+            raise invalid("mean.shape", "(features, outputs)", mean.shape)
+        bias = as_array("bias", np.zeros(mean.shape[1]) if self.bias is None else self.bias)
+        if bias.shape != mean.shape[1:]:
+            raise invalid("bias.shape", str(mean.shape[1:]), bias.shape)
+        settle(
+            self,
+            mean=mean,
+            bias=bias,
+            stddev=check_number("stddev", self.stddev, 0, above=True),
+            noise=check_number("noise", self.noise, 0),
+            rescale=check_choice("rescale", self.rescale, [True, False]),
+        )
+
+    @classmethod
+    def from_features(
+        cls,
+        features: Any,
+        labels: Any,
+        *,
+        preset: str = "default",
+        num_outputs: int | None = None,
+        class_counts: Any = None,
+        use_bias: bool = True,
+    ) -> "FeatureSpecificPrior":
+        """Fit the prior to the head's inputs.
+
+        Args:
+            features: `(examples, features)`.
+            labels: Integers, a column of them, or one-hot rows.
+            preset: `"default"` is a shrunk linear discriminant with its bias. `"paper"` is
+                Algorithm 2, the centred class means of the first 20 examples of each class.
+            num_outputs: The head's width, by default the number of classes. 1 is a binary head.
+            class_counts: How common each class is in training, if not as in `labels`.
+            use_bias: False for a head that has no bias.
+        """
+        from keras_gabor.priors.discriminant import fit_discriminant
+
+        check_choice("preset", preset, PRESETS)
+        features = np.asarray(features, "float32")
+        labels, num_classes = read_labels(labels, num_outputs and max(num_outputs, 2))
+        if features.ndim != 2 or len(features) != len(labels):
+            raise ValueError(
+                f"Expected features of shape ({len(labels)}, features), a row for each label. "
+                f"Received: {features.shape}"
+            )
+        if not np.isfinite(features).all():
+            raise ValueError("The head's input features hold NaN or infinity.")
+        check_every_class(np.bincount(labels, minlength=num_classes))
+        if preset == "paper":
+            rows = (np.flatnonzero(labels == c)[:PAPER_EXAMPLES_PER_CLASS] for c in range(num_classes))
+            mean = np.stack([features[row].mean(axis=0) for row in rows], axis=1)
+            mean, bias = mean - mean.mean(axis=1, keepdims=True), np.zeros(num_classes)
+        else:
+            mean, bias = fit_discriminant(features, labels, class_counts, use_bias)
+        if num_outputs == 1:
+            mean, bias = np.diff(mean), np.diff(bias)
+        if preset == "paper":
+            scale = math.sqrt(2 / len(mean) / (float(mean.var()) + PAPER_VARIANCE))
+            stddev = scale * math.sqrt(PAPER_VARIANCE)
+            return cls(scale * (mean - mean.mean()), stddev, rescale=True)
+        # A few examples place the mean roughly, so training may move it by its own size.
+        stddev = math.sqrt(float(np.mean(mean**2))) or math.sqrt(2 / len(mean))
+        # Eight bits of each weight are ample, and they make the saved config a third the size.
+        fraction, exponent = np.frexp(mean)
+        return cls(np.ldexp(np.round(fraction * 256) / 256, exponent), stddev, bias, noise=0.01)
+
+    def _moments(self, shape: Shape) -> tuple[np.ndarray, float]:
+        if tuple(shape) == self.bias.shape:
+            return self.bias, 1.0
+        if tuple(shape[-2:]) != self.mean.shape or math.prod(shape) != self.mean.size:
+            raise ValueError(
+                f"This head prior was fitted for a kernel of shape {self.mean.shape} and a bias of "
+                f"shape {self.bias.shape}. Received: shape={tuple(shape)}. Fit it to this layer's "
+                "inputs and classes. For LoRA, first set the layer's `kernel_regularizer` to None."
+            )
+        return self.mean.reshape(shape), self.stddev
+
+    def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
+        mean, stddev = self._moments(check_shape(shape))
+        if mean.ndim == 1:
+            return mean.copy()
+        kernel = mean + self.noise * stddev * make_generator(seed).standard_normal(shape, "float32")
+        if self.rescale and kernel.size > 1:
+            kernel = (kernel - kernel.mean()) * (math.sqrt(2 / len(self.mean)) / kernel.std())
+        return kernel
+
+    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+        mean, stddev = self._moments(shape)
+        return stddev * random.standard_normal(shape, dtype="float32") + xp.array(mean)
+
+    def energy(self, kernel: Tensor) -> Tensor:
+        mean, stddev = self._moments(tuple(kernel.shape))
+        centre = ops.array(mean.copy(), dtype_of(kernel))
+        return ops.sum(ops.square(kernel - centre)) * (0.5 / stddev**2)
+
+    def log_peak(self, shape: Shape) -> float:
+        mean, stddev = self._moments(shape)
+        return -mean.size * math.log(stddev * math.sqrt(2 * math.pi))
+
+    @property
+    def _key(self) -> tuple[Any, ...]:
+        arrays = (self.mean.shape, self.mean.tobytes(), self.bias.tobytes())
+        return (*arrays, self.stddev, self.noise, self.rescale)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FeatureSpecificPrior) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"FeatureSpecificPrior(shape={self.mean.shape}, stddev={self.stddev:.3g})"

@@ -1,0 +1,75 @@
+"""The Gabor function, written once for NumPy and `keras.ops` (the namespace `xp`).
+
+A latent has the filters on its last axis, and may have batch axes in front.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.priors.spatial import grid
+
+Latents = Mapping[str, Tensor]
+TINY = 1e-20
+
+
+def ramp(xp: Any, wavelength: Tensor, threshold: float) -> Tensor:
+    """Rise from 0 at two thirds of `threshold` to 1 at it. A step would have no gradient."""
+    return xp.clip(wavelength * (3 / max(threshold, 1e-6)) - 2, 0.0, 1.0)
+
+
+def gabor_pair(
+    xp: Any, size: Shape, latents: Latents, lowpass: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Return the cosine and sine Gabors, each `(..., pixels, filters)`, that span every phase.
+
+    Filters with a wavelength well under `lowpass` are made to sum to zero.
+    """
+
+    def latent(name: str) -> Tensor:
+        return latents[name][..., None, :]
+
+    axes = [xp.array(axis[:, None], dtype_of(latents["sigma"])) for axis in grid(size)]
+    if "offset" in latents:
+        axes = [axis - latents["offset"][..., i : i + 1, :] for i, axis in enumerate(axes)]
+    along, across = axes[0], 0.0  # `across` is the square of the distance across the wave.
+    for axis, name in zip(axes[1:], ("orientation", "tilt"), strict=False):
+        cos, sin = xp.cos(latent(name)), xp.sin(latent(name))
+        along, across = along * cos + axis * sin, across + xp.square(axis * cos - along * sin)
+    envelope = xp.exp(
+        (xp.square(along) + latent("aspect") * across) * (-0.5 / xp.square(latent("sigma")))
+    )
+    angle = along * (2 * math.pi / latent("wavelength"))
+    even, odd = envelope * xp.cos(angle), envelope * xp.sin(angle)
+    if lowpass:
+        removed = 1 - ramp(xp, latent("wavelength"), lowpass)
+        removed = removed / (xp.sum(envelope, axis=-2, keepdims=True) + 1e-12)
+        even = even - envelope * (removed * xp.sum(even, axis=-2, keepdims=True))
+        if "offset" in latents:  # A centred sine sums to zero already.
+            odd = odd - envelope * (removed * xp.sum(odd, axis=-2, keepdims=True))
+    return even, odd
+
+
+def gabor_filters(xp: Any, size: Shape, latents: Latents, lowpass: float = 0.0) -> Tensor:
+    """Return unscaled filters, `(..., pixels, channels, filters)`.
+
+    `colour` holds the channels' gains. `phase` has one value a filter, or one a channel too.
+    """
+    even, odd = gabor_pair(xp, size, latents, lowpass)
+    phase, gains = latents["phase"][..., None, :], latents["colour"][..., None, :, :]
+    if len(latents["phase"].shape) < len(latents["colour"].shape):
+        return (even * xp.cos(phase) - odd * xp.sin(phase))[..., None, :] * gains
+    phase = latents["phase"][..., None, :, :]
+    return even[..., None, :] * (gains * xp.cos(phase)) - odd[..., None, :] * (
+        gains * xp.sin(phase)
+    )
+
+
+def rescale(xp: Any, filters: Tensor, deviation: Tensor, equal_norms: bool) -> Tensor:
+    """Give each filter the root mean square `deviation`; or the layer that, and a mean of 0."""
+    axes = (-3, -2) if equal_norms else (-3, -2, -1)
+    if not equal_norms and math.prod(filters.shape[-3:]) > 1:
+        filters = filters - xp.mean(filters, axis=axes, keepdims=True)
+    power = xp.mean(xp.square(filters), axis=axes, keepdims=True)
+    return filters * (deviation / xp.sqrt(power + TINY))

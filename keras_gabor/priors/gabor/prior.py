@@ -1,0 +1,182 @@
+"""Random Gabor filters, as a prior."""
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from keras import ops
+
+from keras_gabor.backend import Shape, Tensor
+from keras_gabor.checks import check_choice, check_number, check_shape, invalid
+from keras_gabor.priors.base import Prior, as_prior, register
+from keras_gabor.priors.configs import settle
+from keras_gabor.priors.gabor.colour import GaborColour
+from keras_gabor.priors.gabor.mixture import GaborDensity
+from keras_gabor.priors.gabor.ranges import Length, Range, check_length, check_range
+from keras_gabor.priors.gabor.sampler import Sampler
+from keras_gabor.seeds import Seed, make_generator
+
+if TYPE_CHECKING:
+    from keras_gabor.priors.gabor.explain import Explanation
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "sigma": (2, 10),
+        "wavelength": (1, "1w"),
+        "aspect": (0, 1.5),
+        "log_wavelength": False,
+        "lowpass": 0,
+        "colour": GaborColour("gains", share=0.7, wavelength=0),
+        "quasi_random": False,
+        "equal_norms": False,
+    },
+}
+
+
+@register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GaborPrior(Prior):
+    """Convolution filters that are random Gabor functions.
+
+    A filter is `exp(-(x² + aspect·y²) / (2·sigma²)) · cos(2π·x / wavelength + phase)` on a centred
+    grid turned by `orientation`, times a gain for each channel. `sample` draws such filters.
+    `log_prob` and `marginal` are a mixture that adds noise around them (see `GaborDensity`).
+
+    Each of the first five arguments is a uniform `(low, high)` range, one fixed value, or a TFP
+    distribution. A length is in pixels, or in filter widths if written like `"0.5w"`.
+
+    Args:
+        orientation: The direction of the wave, in radians from the x axis.
+        sigma: The envelope's deviation along the wave, a length.
+        wavelength: A length.
+        phase: In radians.
+        aspect: How much faster the envelope falls across the wave than along it.
+        offset: How far the centre may stray along each axis, a length.
+        log_wavelength: Whether the wavelength is uniform in its logarithm.
+        lowpass: Filters keep their mean from this wavelength up, and sum to zero under two
+            thirds of it. With 0, all keep their mean.
+        colour: A `GaborColour`, or a dict of its arguments.
+        noise: The deviation of noise added to each weight before rescaling, the paper's σ_g.
+        quasi_random: Whether a layer's filters are spread evenly over the ranges.
+        equal_norms: Whether each filter is rescaled, or else the centred layer as a whole.
+        scale: The variance times the fan-in: one number, or one for each filter.
+        image_shape: For a Dense layer on flattened images, their `(height, width, channels)`.
+        density: A `GaborDensity`, or a dict of its arguments.
+
+    Example:
+        >>> prior = kg.GaborPrior(wavelength=(3, "2w"))
+        >>> kernel = prior.sample((5, 5, 3, 16), seed=0)
+        >>> noise = kg.VarianceScalingPrior().sample((5, 5, 3, 16), seed=0)
+        >>> bool(prior.log_prob(kernel) > prior.log_prob(noise))
+        True
+
+    Source: Pearce, Foong and Brintrup (2020), section 2 and Algorithm 1.
+    """
+
+    orientation: Range = (0.0, math.pi)
+    sigma: Range = ("0.3w", "0.45w")
+    wavelength: Range = (2.5, "4w")
+    phase: Range = (-math.pi, math.pi)
+    aspect: Range = (0.5, 1.5)
+    offset: Length = 0.0
+    log_wavelength: bool = True
+    lowpass: Length = "3w"
+    colour: GaborColour = dataclasses.field(default_factory=GaborColour)
+    noise: float = 0.0
+    quasi_random: bool = True
+    equal_norms: bool = True
+    scale: float | tuple[float, ...] = 2.0
+    image_shape: Shape | None = None
+    density: GaborDensity = dataclasses.field(default_factory=GaborDensity)
+
+    def __post_init__(self) -> None:
+        for name in ("log_wavelength", "quasi_random", "equal_norms"):
+            check_choice(name, getattr(self, name), [True, False])
+        for name, kind in (("colour", GaborColour), ("density", GaborDensity)):
+            value = getattr(self, name)
+            if not isinstance(value, dict | kind):
+                raise invalid(name, f"a {kind.__name__} or a dict", value)
+            settle(self, **{name: kind(**value) if isinstance(value, dict) else value})
+        if self.image_shape is not None:
+            image = check_shape(self.image_shape, "image_shape")
+            settle(self, image_shape=(*image, 1) if len(image) == 2 else image)
+        scales = [check_number("scale", item, 0, above=True) for item in np.ravel(self.scale)]
+        settle(
+            self,
+            orientation=check_range("orientation", self.orientation),
+            sigma=check_range("sigma", self.sigma, 0, above=True),
+            wavelength=check_range("wavelength", self.wavelength, 0, above=True),
+            phase=check_range("phase", self.phase),
+            aspect=check_range("aspect", self.aspect, 0),
+            offset=check_length("offset", self.offset, 0),
+            lowpass=check_length("lowpass", self.lowpass, 0),
+            noise=check_number("noise", self.noise, 0),
+            scale=tuple(scales) if np.ndim(self.scale) else scales[0],
+        )
+
+    @classmethod
+    def from_preset(cls, name: str, **changes: Any) -> "GaborPrior":
+        """Return the `"default"` or the `"paper"` prior, with any settings changed."""
+        return cls(**{**PRESETS[check_choice("name", name, PRESETS)], **changes})
+
+    @classmethod
+    def fit(cls, kernels: Any) -> "GaborPrior":
+        """Return the prior under which trained filters are most likely.
+
+        Args:
+            kernels: A kernel or a convolution layer, or a list of them with one filter shape.
+                Filters under a tenth of the median norm are dead, and are left out.
+        """
+        from keras_gabor.priors.gabor.fit import fit_prior
+
+        return fit_prior(cls(), kernels)
+
+    def explain(self, kernel: Any) -> "Explanation":
+        """Return the most likely Gabor for each filter of a kernel or a convolution layer."""
+        from keras_gabor.priors.gabor.explain import explain
+
+        return explain(self, kernel)
+
+    @functools.cached_property
+    def _samplers(self) -> dict[Shape, Sampler]:
+        return {}
+
+    def sampler(self, shape: Shape) -> Sampler:
+        shape = check_shape(shape)
+        if shape not in self._samplers:
+            self._samplers[shape] = Sampler(self, shape)
+        return self._samplers[shape]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_samplers"}
+
+    def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
+        return self.sampler(shape).sample(make_generator(seed))
+
+    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+        sampler = self.sampler(shape)
+        filters = xp.transpose(sampler.mixture.draw(sampler.count, random, xp))
+        return xp.reshape(filters * xp.array(sampler.deviation, "float32"), shape)
+
+    def energy(self, kernel: Tensor) -> Tensor:
+        sampler = self.sampler(tuple(kernel.shape))
+        return sampler.mixture.energy(sampler.standardize(ops, kernel))
+
+    def log_peak(self, shape: Shape) -> float:
+        sampler = self.sampler(shape)
+        log_volume = sampler.num_pixels * sampler.channels * np.log(sampler.deviation).sum()
+        return sampler.count * sampler.mixture.log_peak - float(log_volume)
+
+    def distribution(self, shape: Shape) -> Any:
+        from keras_gabor.priors.gabor.joint import joint_distribution
+
+        return joint_distribution(self.sampler(shape))
+
+
+def as_gabor_prior(value: Any, image_shape: Shape | None = None) -> GaborPrior:
+    """Return a `GaborPrior`, given one, its saved form or a preset's name."""
+    prior = GaborPrior.from_preset(value) if isinstance(value, str) else as_prior(value, GaborPrior)
+    return prior if image_shape is None else prior.replace(image_shape=image_shape)

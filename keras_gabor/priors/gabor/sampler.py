@@ -1,0 +1,169 @@
+"""A Gabor prior's settings, applied to one kernel shape."""
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.priors.gabor.function import Latents, gabor_filters, gabor_pair, rescale
+from keras_gabor.priors.gabor.mixture import Mixture
+from keras_gabor.priors.gabor.ranges import pixels, quantile
+from keras_gabor.priors.spatial import split_shape
+
+if TYPE_CHECKING:
+    from keras_gabor.priors.gabor.prior import GaborPrior
+
+MAX_DENSITY_SIZE = 2**26
+# Steps of a Kronecker sequence. Saved penalties depend on these points, so they cannot come from
+# a library that may change its own.
+STEPS = np.array([0, (5**0.5 - 1) / 2, *np.sqrt([2, 3, 7, 11, 13, 19, 23, 29, 43])]) % 1
+
+
+def spread(count: int, shift: np.ndarray) -> np.ndarray:
+    """Return evenly spread points in the unit cube, `(dimensions, count)`."""
+    index = np.arange(count)
+    points = (shift[:, None] + STEPS[:, None] * index) % 1
+    points[0] = (index + shift[0]) / count
+    return points
+
+
+class Sampler:
+    """Draws latents and turns them into kernels, for one prior and one shape."""
+
+    def __init__(self, prior: "GaborPrior", shape: Shape) -> None:
+        self.prior, self.shape = prior, shape
+        if prior.image_shape is not None:
+            if len(shape) != 2 or shape[0] != math.prod(prior.image_shape):
+                raise ValueError(
+                    f"With image_shape={prior.image_shape}, the kernel must be a Dense one of "
+                    f"shape ({math.prod(prior.image_shape)}, units). Received: shape={shape}"
+                )
+            shape = (*prior.image_shape, shape[1])
+        remedy = "For a Dense layer on flattened images, give the `image_shape`. "
+        self.size, self.channels, self.count = split_shape(shape, "GaborPrior", remedy)
+        self.num_pixels = math.prod(self.size)
+        self.width = float(max(self.size))
+        self.reach = np.full(len(self.size), pixels(prior.offset, self.width))
+        if prior.image_shape is not None:  # Small fields, anywhere in the image.
+            self.width = min(self.width, max(5.0, self.width / 4))
+            self.reach = (np.array(self.size[::-1]) - 1) / 2
+        self.reach = np.minimum(self.reach, (np.array(self.size[::-1]) - 1) / 2)
+        self.free = prior.colour.is_free(self.num_pixels, self.channels)
+        # Features are not brightness: a hidden layer must pass their means on.
+        self.lowpass = 0.0 if self.free else pixels(prior.lowpass, self.width)
+        if isinstance(prior.scale, tuple) and len(prior.scale) != self.count:
+            raise ValueError(
+                f"The prior has a scale for each of {len(prior.scale)} filters. Received a kernel "
+                f"of {self.count}. Use `prior.replace(scale=2.0)` for another layer."
+            )
+        variance = np.broadcast_to(prior.scale, self.count) / (self.num_pixels * self.channels)
+        self.deviation = np.sqrt(variance)
+
+    def shapes(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Map points of the unit cube to the latents that shape the wave and its envelope."""
+        prior, width = self.prior, self.width
+        latents = {
+            "orientation": quantile(prior.orientation, points[1], width),
+            "sigma": quantile(prior.sigma, points[5], width),
+            "wavelength": quantile(prior.wavelength, points[0], width, prior.log_wavelength),
+            "aspect": quantile(prior.aspect, points[6], width),
+        }
+        if len(self.size) == 3:
+            latents["tilt"] = np.arcsin(2 * points[7] - 1)  # Uniform on the sphere.
+        if self.reach.any():
+            latents["offset"] = self.reach[:, None] * (2 * points[8 : 8 + len(self.size)] - 1)
+        return latents
+
+    def latents(self, random: np.random.Generator) -> dict[str, np.ndarray]:
+        prior, slices = self.prior, (self.channels, self.count)
+        if prior.quasi_random:
+            # Shuffled, so that each group or gate of a layer gets all sorts.
+            points = spread(self.count, random.random(len(STEPS)))[:, random.permutation(self.count)]
+        else:
+            points = random.random((len(STEPS), self.count))
+        latents = self.shapes(points)
+        levels = random.random(slices) if self.free else points[2]
+        latents["phase"] = quantile(prior.phase, levels, self.width)
+        if self.free:
+            latents["colour"] = random.standard_normal(slices)
+        else:
+            coloured = points[3] < prior.colour.chance(np, latents["wavelength"], self.width)
+            latents["colour"] = prior.colour.gains(coloured, points[4], self.channels, random)
+        return {name: value.astype("float32") for name, value in latents.items()}
+
+    def render(self, xp: Any, latents: Latents, noise: Tensor = None) -> Tensor:
+        """Return the kernel for these latents, with their batch axes in front."""
+        filters = gabor_filters(xp, self.size, latents, self.lowpass)
+        if noise is not None:
+            filters = filters + noise
+        deviation = xp.array(self.deviation, dtype_of(filters))
+        return rescale(xp, filters, deviation, self.prior.equal_norms)
+
+    def sample(self, random: np.random.Generator) -> np.ndarray:
+        latents, noise = self.latents(random), None
+        if self.prior.noise:
+            shape = (self.num_pixels, self.channels, self.count)
+            noise = self.prior.noise * random.standard_normal(shape, dtype="float32")
+        with np.errstate(all="ignore"):
+            kernel = self.render(np, latents, noise)
+        if not np.vdot(kernel, kernel) > 0.01 * self.deviation.min() ** 2 * kernel.size:
+            raise ValueError(
+                f"The Gabor filters vanish on a kernel of size {self.size}: `sigma` is too small "
+                f"or the wave is flat. Received: sigma={self.prior.sigma}, "
+                f"wavelength={self.prior.wavelength}, phase={self.prior.phase}"
+            )
+        return kernel.reshape(self.shape)
+
+    @functools.cached_property
+    def components(self) -> dict[str, np.ndarray]:
+        return self.shapes(spread(self.prior.density.num_components, np.full(len(STEPS), 0.5)))
+
+    @functools.cached_property
+    def pairs(self) -> np.ndarray:
+        """The cosine and sine Gabor of each component, `(components, pixels, 2)`."""
+        length = self.num_pixels * (self.num_pixels if self.channels > self.num_pixels else 2)
+        if max(length, self.count) * self.prior.density.num_components > MAX_DENSITY_SIZE:
+            raise ValueError(
+                f"The Gabor density of a {self.shape} kernel would pass its size limit. Lower "
+                "`density.num_components`, or use a `VarianceScalingPrior`."
+            )
+        return np.stack(gabor_pair(np, self.size, self.components, self.lowpass)).T
+
+    def _colours(self) -> tuple[np.ndarray, np.ndarray]:
+        """The chance of a grey and a coloured filter, and their powers on and off the grey axis."""
+        if self.free or self.channels == 1:
+            return np.ones(1), np.array([[1, self.channels - 1]]) / self.channels
+        chance = self.prior.colour.chance(np, self.components["wavelength"], self.width).mean()
+        return np.clip([1 - chance, chance], 1e-6, 1), self.prior.colour.powers(self.channels)
+
+    def noise_shares(self) -> tuple[float, ...]:
+        """The share of the kernel's power that is noise, at each level of the density."""
+        if not self.prior.noise:
+            return self.prior.density.slack
+        chances, powers = self._colours()
+        power = np.mean(self.pairs**2) * (chances @ powers.sum(axis=1))
+        return (float(self.prior.noise**2 / (self.prior.noise**2 + power)),)
+
+    def kinds(self) -> np.ndarray:
+        if self.prior.density.kinds:
+            return np.array(self.prior.density.kinds)
+        chances, powers = self._colours()
+        totals = powers.sum(axis=1, keepdims=True)
+        powers = powers / (totals if self.prior.equal_norms else chances @ totals)
+        white = np.array([1, self.channels - 1]) / self.channels
+        return np.array([
+            [chance, *(1 - share) * power, *share * white]
+            for share in self.noise_shares()
+            for chance, power in zip(chances, powers, strict=True)
+        ])  # fmt: skip
+
+    @functools.cached_property
+    def mixture(self) -> Mixture:
+        return Mixture(self.pairs, self.kinds(), self.size, self.channels, self.prior.density)
+
+    def standardize(self, xp: Any, kernel: Tensor) -> Tensor:
+        """Return `(filters, channels, pixels)` in units of the prior's deviation."""
+        filters = xp.reshape(kernel, (self.num_pixels, self.channels, self.count))
+        return xp.transpose(filters * xp.array(1 / self.deviation, dtype_of(kernel)))

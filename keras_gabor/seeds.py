@@ -1,0 +1,28 @@
+"""Keras's seeds, turned into NumPy generators."""
+
+import random
+
+import keras
+import numpy as np
+
+from keras_gabor.backend import outside_trace
+from keras_gabor.checks import invalid
+
+Seed = int | keras.random.SeedGenerator | np.random.Generator | None
+
+
+def default_seed() -> int:
+    """Draw from Python's generator, so that `keras.utils.set_random_seed` governs it."""
+    return random.randint(1, 10**9)
+
+
+def make_generator(seed: Seed) -> np.random.Generator:
+    if isinstance(seed, np.random.Generator):
+        return seed
+    if isinstance(seed, keras.random.SeedGenerator):
+        with outside_trace():
+            state = keras.ops.convert_to_numpy(seed.next())
+        return np.random.default_rng([int(word) % 2**32 for word in state])
+    if seed is not None and not isinstance(seed, int | np.integer):
+        raise invalid("seed", "an integer, a `keras.random.SeedGenerator` or None", seed)
+    return np.random.default_rng(default_seed() if seed is None else int(seed) % 2**64)
