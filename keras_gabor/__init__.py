@@ -6,6 +6,7 @@ from types import ModuleType
 from keras_gabor.initializers import FeatureSpecificInitializer, GaborInitializer, PriorInitializer
 from keras_gabor.layers import GaborConv2D
 from keras_gabor.model.initialize import initialize
+from keras_gabor.model.plans import Plan
 from keras_gabor.model.regularize import regularize
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.correlated import CorrelatedPrior
@@ -30,6 +31,7 @@ __all__ = [
     "GaborInitializer",
     "GaborPrior",
     "GaborRegularizer",
+    "Plan",
     "Prior",
     "PriorInitializer",
     "PriorRegularizer",

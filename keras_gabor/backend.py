@@ -1,6 +1,7 @@
 """The few things that Keras leaves to its back end."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +34,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     name = keras.backend.backend()
     module = importlib.import_module(name)
     if name == "tensorflow":
-        return module.function(function, autograph=False)
+        # As a partial, or TensorFlow would warn of retracing when each call makes a new closure.
+        return module.function(functools.partial(function), autograph=False)
     return module.jit(function) if name == "jax" else module.no_grad()(function)
 
 

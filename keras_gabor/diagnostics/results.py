@@ -19,7 +19,9 @@ def plain(value: Any) -> Any:
         return value.to_dict()
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | float):
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, np.ndarray | float | np.floating):
         return np.where(np.isfinite(value), np.asarray(value, object), np.array(None)).tolist()
     return value
 

@@ -22,9 +22,9 @@ from keras_gabor.priors.feature_specific import (
     FeatureSpecificPrior,
 )
 
-NUM_EXAMPLES = 8000
+NUM_EXAMPLES = 16_000
 MAX_VALUES = 2**27  # Of the sample's inputs, and of its features.
-MAX_PRODUCTS = 2e11  # In the Gram matrix.
+MAX_PRODUCTS = 1.6e11  # In the Gram matrix.
 
 
 def read_head_sample(
@@ -34,8 +34,7 @@ def read_head_sample(
     num_outputs: int | None,
     preset: str,
 ) -> Sample:
-    budget = max(NUM_EXAMPLES, 16 * (num_outputs or 0))
-    budget = min(budget, MAX_VALUES // max(num_features, example_size(example)))
+    budget = min(NUM_EXAMPLES, MAX_VALUES // max(num_features, example_size(example)))
     affordable = max(math.sqrt(MAX_PRODUCTS / num_features), MAX_PRODUCTS / num_features**2)
     budget = min(budget, int(affordable))
     least = PAPER_EXAMPLES_PER_CLASS if preset == "paper" else 2
@@ -73,7 +72,7 @@ def _features(structure: Structure, head: Slot | None, sample: Sample) -> np.nda
             features = np.empty((len(sample), batch.shape[1]), "float32")
         features[rows] = batch
     assert features is not None
-    return features
+    return features.reshape(len(sample), *structure.unflattened(head, features.shape[1]))
 
 
 def fit_head(structure: Structure, head: Slot, sample: Sample, preset: str) -> FeatureSpecificPrior:

@@ -27,6 +27,7 @@ class Plan:
         stem: The prior of the first convolution.
         head: The preset of the feature-specific head, used where there are labels.
         calibrate: Whether data sets the stem's scales and biases.
+        decorrelate: Whether it also mixes the stem's filters, so that their outputs differ.
         num_hidden: How many hidden convolutions labels turn into discriminant filters.
     """
 
@@ -34,11 +35,12 @@ class Plan:
     stem: GaborPrior | None = None
     head: str | None = None
     calibrate: bool = False
+    decorrelate: bool = False
     num_hidden: int = 0
 
 
 PLANS = {
-    "gabor": Plan(stem=GaborPrior(), head="default", calibrate=True, num_hidden=3),
+    "gabor": Plan(stem=GaborPrior(), head="default", calibrate=True, decorrelate=True, num_hidden=3),
     "paper": Plan(stem=GaborPrior.from_preset("paper"), head="paper"),
     "he": Plan(),
     "glorot": Plan(VarianceScalingPrior.from_preset("glorot")),

@@ -15,6 +15,8 @@ from keras_gabor.priors.labels import read_labels
 
 # A stream that has offered nothing new for this many examples is given up.
 PATIENCE = 200_000
+MAX_WHOLE_EXAMPLES = 500_000
+MAX_WHOLE_VALUES = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,6 +163,19 @@ def read_first(source: Iterator[tuple[Any, Any]], limit: int) -> tuple[Any, Any]
     x = concatenate(inputs)
     check_finite(x)
     return x, None if targets[0] is None else concatenate(targets)
+
+
+def read_all(source: Iterator[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """Return every input and target, or refuse a source that is too large or has no end."""
+    example, _, source = peek(source)
+    limit = min(MAX_WHOLE_EXAMPLES, MAX_WHOLE_VALUES // example_size(example))
+    x, y = read_first(source, limit + 1)
+    if length(x) > limit:
+        raise ValueError(
+            f"This call holds all of the data in memory, and is limited to {limit:,} such examples. "
+            "Pass fewer, or drop the `repeat()` of an endless data set."
+        )
+    return x, y
 
 
 def _places(labels: np.ndarray) -> np.ndarray:

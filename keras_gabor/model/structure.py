@@ -24,9 +24,9 @@ UNKNOWN_SIZE = {4: 96}  # By rank. The largest least size among `keras.applicati
 @dataclasses.dataclass
 class _Trace:
     inputs: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # In call order.
-    shapes: dict[int, Shape] = dataclasses.field(default_factory=dict)
     noise: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
-    flattened: list[Shape] = dataclasses.field(default_factory=list)
+    # What was flattened on the way into each layer, and under None, on the way to the output.
+    flattened: dict[int | None, Shape] = dataclasses.field(default_factory=dict)
     outputs: list[np.ndarray] = dataclasses.field(default_factory=list)
     size: int = 0
 
@@ -63,11 +63,11 @@ def _trace(model: Any, x: Any, seed: int, held: dict[int, np.ndarray]) -> _Trace
         if isinstance(layer, layers.Flatten):
             shape = tuple(first.shape[1:])
             last = layer.data_format == "channels_last"
-            trace.flattened.append(shape if last else (*shape[1:], *shape[:1]))
+            trace.flattened[None] = shape if last else (*shape[1:], *shape[:1])
         if not _mixes(layer):
             return outputs
         trace.inputs.setdefault(id(layer), to_numpy(first))
-        trace.shapes[id(layer)] = tuple(first.shape[1:])
+        trace.flattened[id(layer)] = trace.flattened.pop(None, ())
 
         def replace(output: Tensor) -> Tensor:
             noise = held.get(id(layer), 4 * random.random(tuple(output.shape), "float32") - 1)
@@ -97,13 +97,13 @@ class Structure:
     def __init__(self, model: Any, x: Any = None) -> None:
         self.model, self.slots = model, find_slots(model)
         x = _example(model) if x is None else tree.map_structure(lambda a: a[:1], x)
-        x = tree.map_structure(ops.convert_to_tensor, x)
+        self.example = x = tree.map_structure(ops.convert_to_tensor, x)
         first = _trace(model, x, 0, {})
         last = dict(list(first.noise.items())[-1:])
         second = _trace(model, x, 1, last)
         self.activation_size = first.size
         self.output_shapes = [output.shape[1:] for output in first.outputs]
-        self.input_shapes, self._flattened = first.shapes, first.flattened
+        self._flattened = first.flattened
         # In the order of their calls.
         self.called = [s for key in first.inputs for s in self.slots.values() if id(s.caller) == key]
         self._stems = [
@@ -129,11 +129,15 @@ class Structure:
             if any(_same(to_numpy(link(noise)), output, 0.01) for link in links):
                 self._logit_layer = self._heads[0].layer
 
+    def unflattened(self, slot: Slot | None, size: int) -> Shape:
+        """The shape that a layer's `size` inputs, or else the model's outputs, had before Flatten."""
+        shape = self._flattened.get(slot and id(slot.caller), ())
+        return shape if shape and math.prod(shape) == size else (size,)
+
     def image_shape(self, slot: Slot) -> Shape | None:
         """The image that a Dense stem sees flattened, if it does."""
-        image = self._flattened[0] if self._flattened else ()
-        fits = len(image) in (2, 3) and min(image[:2]) >= 8 and math.prod(image) == slot.shape[0]
-        return image if fits and len(slot.shape) == 2 else None
+        image = self.unflattened(slot, slot.shape[0]) if len(slot.shape) == 2 else ()
+        return image if len(image) in (2, 3) and min(image[:2]) >= 8 else None
 
     def slot(self, name: Any) -> Slot:
         name = getattr(name, "name", name)

@@ -79,7 +79,8 @@ class FeatureSpecificPrior(Prior):
         """Fit the prior to the head's inputs.
 
         Args:
-            features: `(examples, features)`.
+            features: `(examples, features)`, or the maps `(examples, *size, channels)` that the
+                head sees flattened.
             labels: Integers, a column of them, or one-hot rows.
             preset: `"default"` is a shrunk linear discriminant with its bias. `"paper"` is
                 Algorithm 2, the centred class means of the first 20 examples of each class.
@@ -92,7 +93,7 @@ class FeatureSpecificPrior(Prior):
         check_choice("preset", preset, PRESETS)
         features = np.asarray(features, "float32")
         labels, num_classes = read_labels(labels, num_outputs and max(num_outputs, 2))
-        if features.ndim != 2 or len(features) != len(labels):
+        if features.ndim < 2 or len(features) != len(labels):
             raise ValueError(
                 f"Expected features of shape ({len(labels)}, features), a row for each label. "
                 f"Received: {features.shape}"
@@ -102,7 +103,7 @@ class FeatureSpecificPrior(Prior):
         check_every_class(np.bincount(labels, minlength=num_classes))
         if preset == "paper":
             rows = (np.flatnonzero(labels == c)[:PAPER_EXAMPLES_PER_CLASS] for c in range(num_classes))
-            mean = np.stack([features[row].mean(axis=0) for row in rows], axis=1)
+            mean = np.stack([features[row].mean(axis=0).ravel() for row in rows], axis=1)
             mean, bias = mean - mean.mean(axis=1, keepdims=True), np.zeros(num_classes)
         else:
             mean, bias = fit_discriminant(features, labels, class_counts, use_bias)

@@ -27,15 +27,15 @@ def read_labels(labels: Any, num_classes: int | None = None) -> tuple[np.ndarray
             )
         if not np.allclose(array.sum(axis=1), 1, atol=1e-2) or array.min() < 0:
             raise ValueError(
-                "Expected one-hot labels, with rows that sum to 1. For multi-label or regression "
-                "targets, give the images alone."
+                "Expected one-hot labels, with rows that sum to 1. Multi-label and regression "
+                "targets are not classes."
             )
         return array.argmax(axis=1), array.shape[1]
     array = array.reshape(-1).astype("float64")
     if np.any(array % 1):
         raise ValueError(
-            f"Expected whole numbers as class labels. Received: {array[array % 1 > 0][0]:g}. For "
-            "regression targets, give the images alone."
+            f"Expected whole numbers as class labels. Received: {array[array % 1 > 0][0]:g}. "
+            "Regression targets are not classes."
         )
     limit = num_classes or MAX_CLASSES
     outside = array[(array < 0) | (array >= limit)]

@@ -30,7 +30,7 @@ class GaborColour:
 
     scheme: str = "opponent"
     share: float = 0.6
-    wavelength: Length = "2w"
+    wavelength: Length = "1.8w"
     grey_gains: tuple[float, float] = (0.8, 1.0)
     colour_gains: tuple[float, float] = (-1.0, 1.0)
 

@@ -78,12 +78,12 @@ class GaborPrior(Prior):
 
     orientation: Range = (0.0, math.pi)
     sigma: Range = ("0.3w", "0.45w")
-    wavelength: Range = (2.5, "4w")
+    wavelength: Range = (2.5, "3w")
     phase: Range = (-math.pi, math.pi)
     aspect: Range = (0.5, 1.5)
     offset: Length = 0.0
     log_wavelength: bool = True
-    lowpass: Length = "3w"
+    lowpass: Length = "2.7w"
     colour: GaborColour = dataclasses.field(default_factory=GaborColour)
     noise: float = 0.0
     quasi_random: bool = True

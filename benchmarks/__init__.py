@@ -1,0 +1,1 @@
+"""Experiments and timings. Each module is a command: `python -m benchmarks.NAME --help`."""
