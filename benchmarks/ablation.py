@@ -39,6 +39,7 @@ NETWORKS = {
     "three_by_three": networks.three_by_three_net,
     "batch_norm": networks.batch_norm_net,
     "resnet": networks.small_resnet,
+    "stem_7x7_32": functools.partial(networks.one_layer_net, 32, 7),
     "stem_3x3_8": functools.partial(networks.one_layer_net, 8, 3),
     "stem_7x7_128": functools.partial(networks.one_layer_net, 128, 7),
     "stem_11x11_32": functools.partial(networks.one_layer_net, 32, 11),
@@ -70,7 +71,10 @@ def frozen_backbone(harness: Harness) -> dict[str, list[float]]:
     backbone.trainable = False
     new = keras.Sequential([backbone, keras.layers.Dense(5)])
     new.build(x[:1].shape)
-    features, answers = backbone.predict(x_test[y_test >= 5], 500, verbose=0), y_test[y_test >= 5] - 5
+    features, answers = (
+        backbone.predict(x_test[y_test >= 5], 500, verbose=0),
+        y_test[y_test >= 5] - 5,
+    )
     results: dict[str, list[float]] = {}
     for count in (5, 20, 100):
         for seed in SEEDS:
@@ -78,8 +82,13 @@ def frozen_backbone(harness: Harness) -> dict[str, list[float]]:
             kg.initialize(new, few, labels, seed=seed)
             units = keras.utils.normalize(np.array(backbone(few)))
             means = keras.utils.normalize(np.stack([units[labels == c].mean(0) for c in range(5)]))
-            for name, scores in (("ours", new.layers[-1](features)), ("imprinting", features @ means.T)):
-                results.setdefault(f"{name}, {count}", []).append(np.mean(np.argmax(scores, 1) == answers))
+            for name, scores in (
+                ("ours", new.layers[-1](features)),
+                ("imprinting", features @ means.T),
+            ):
+                results.setdefault(f"{name}, {count}", []).append(
+                    np.mean(np.argmax(scores, 1) == answers)
+                )
     return results
 
 
@@ -91,15 +100,25 @@ def main() -> None:
         return [summary(column) for column in np.transpose(values)] if values else ["", ""]
 
     rows = [[label, *cells("paper_cnn", label, start)] for label, start in PARTS.items()]
-    table("The default plan, less one part", ["Plan", "Before training", f"{NUM_STEPS} steps"], rows)
+    table(
+        "The default plan, less one part", ["Plan", "Before training", f"{NUM_STEPS} steps"], rows
+    )
     labels = ("he", "bare", "gabor")
-    rows = [[case, *(cells(case, label, METHODS[label])[1] for label in labels)] for case in HELD_OUT]
+    rows = [
+        [case, *(cells(case, label, METHODS[label])[1] for label in labels)] for case in HELD_OUT
+    ]
     table(f"Held-out cases: accuracy (%) after {NUM_STEPS} steps", ["Case", *labels], rows)
     starts = {"he": he, "everywhere": bare(everywhere=True)}
-    rows = [[case, *(cells(case, *item)[1] for item in starts.items())] for case in list(NETWORKS)[:4]]
+    rows = [
+        [case, *(cells(case, *item)[1] for item in starts.items())] for case in list(NETWORKS)[:4]
+    ]
     table("A bare GaborInitializer on every convolution", ["Network", *starts], rows)
     results = harness.job("frozen", frozen_backbone, harness) or {}
-    table("A new head", ["Head, examples a class", "Accuracy"], [[k, summary(v)] for k, v in results.items()])
+    table(
+        "A new head",
+        ["Head, examples a class", "Accuracy"],
+        [[k, summary(v)] for k, v in results.items()],
+    )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ def glorot(model: keras.Model, x: Any, y: Any, seed: int) -> None:
     """Keras's defaults."""
     he(model, x, y, seed)
     for index, layer in enumerate(_kernel_layers(model)):
-        layer.kernel.assign(keras.initializers.GlorotUniform(100 * seed + index)(layer.kernel.shape))
+        layer.kernel.assign(
+            keras.initializers.GlorotUniform(100 * seed + index)(layer.kernel.shape)
+        )
 
 
 def whitening(model: keras.Model, x: Any, y: Any, seed: int) -> None:
@@ -50,7 +52,9 @@ def whitening(model: keras.Model, x: Any, y: Any, seed: int) -> None:
 def lsuv(model: keras.Model, x: Any, y: Any, seed: int) -> None:
     """Orthogonal kernels, each rescaled to unit output variance. For a Sequential model."""
     he(model, x, y, seed)
-    batch = ops.convert_to_tensor(x[np.random.default_rng(seed).choice(len(x), min(len(x), 256), replace=False)])
+    batch = ops.convert_to_tensor(
+        x[np.random.default_rng(seed).choice(len(x), min(len(x), 256), replace=False)]
+    )
     for index, layer in enumerate(model.layers):
         if hasattr(layer, "kernel"):
             kernel = keras.initializers.Orthogonal(seed=100 * seed + index)(layer.kernel.shape)
@@ -71,5 +75,11 @@ def bare(prior: Any = "default", everywhere: bool = False) -> Start:
     return start
 
 
-BASELINES = {"he": he, "glorot": glorot, "paper": plan("paper"), "whitening": whitening, "lsuv": lsuv}
+BASELINES = {
+    "he": he,
+    "glorot": glorot,
+    "paper": plan("paper"),
+    "whitening": whitening,
+    "lsuv": lsuv,
+}
 METHODS = {**BASELINES, "bare": bare(), "gabor": plan("gabor")}

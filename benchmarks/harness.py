@@ -29,7 +29,11 @@ class Harness:
         add("--data", type=Path, help="a folder of NAME.npz files (default: keras.datasets)")
         add("--out", type=Path, default="benchmarks/results", help="where results are kept")
         add("--only", default="", help="run just the jobs whose names match this expression")
-        add("--tune", action="store_true", help="score on held-out training images, not the test set")
+        add(
+            "--tune",
+            action="store_true",
+            help="score on held-out training images, not the test set",
+        )
         add("--full", action="store_true", help="add the jobs that take hours on a CPU")
         self.options = parser.parse_args()
         self.out = self.options.out / "tuning" if self.options.tune else self.options.out
@@ -46,7 +50,11 @@ class Harness:
             (x.reshape(*x.shape[:3], -1) / np.float32(255), y.ravel().astype("int32"))
             for x, y in splits
         )
-        return ((x[:-5000], y[:-5000]), (x[-5000:], y[-5000:])) if self.options.tune else ((x, y), test)
+        return (
+            ((x[:-5000], y[:-5000]), (x[-5000:], y[-5000:]))
+            if self.options.tune
+            else ((x, y), test)
+        )
 
     def job(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Return the job's result, or None if it has none yet and `--only` leaves it out."""

@@ -25,18 +25,26 @@ def batch_norm_net() -> keras.Model:
 
 def three_by_three_net() -> keras.Model:
     first, second = (layers.Conv2D(32, 3, activation="relu", name=n) for n in ("stem", "conv_2"))
-    return _classifier([first, layers.MaxPooling2D(), second, layers.MaxPooling2D(), layers.Flatten()])
+    return _classifier(
+        [first, layers.MaxPooling2D(), second, layers.MaxPooling2D(), layers.Flatten()]
+    )
 
 
 def one_layer_net(
-    filters: int = 16, size: int = 11, batch_norm: bool = False, kind: Any = layers.Conv2D, **options: Any
+    filters: int = 16,
+    size: int = 11,
+    batch_norm: bool = False,
+    kind: Any = layers.Conv2D,
+    **options: Any,
 ) -> keras.Model:
     """The paper's CNN with another stem, padded or cropped to give the same 14×14 map."""
     margin = (size - 5) // 2
     border = layers.ZeroPadding2D(margin) if margin >= 0 else layers.Cropping2D(-margin)
     stem = kind(filters, size, 2, name="stem", **options)
     norm = [layers.BatchNormalization(momentum=0.9)] if batch_norm else []
-    return _classifier([border, stem, *norm, layers.ReLU(), layers.MaxPooling2D(), layers.Flatten()])
+    return _classifier(
+        [border, stem, *norm, layers.ReLU(), layers.MaxPooling2D(), layers.Flatten()]
+    )
 
 
 def small_resnet() -> keras.Model:

@@ -54,9 +54,13 @@ def compared(harness: Harness, test: str, labels: list[str], published: Any, dig
             for label, theirs in zip(labels, [*published[name][depth - 1], None], strict=True):
                 job = (test, name, depth, label)
                 values = harness.job("/".join(map(str, job)), diagnostic, harness, *job)
-                rows[-1].append(summary(values, 1, digits) + (f" ({theirs:.{digits}f})" if theirs else ""))
+                rows[-1].append(
+                    summary(values, 1, digits) + (f" ({theirs:.{digits}f})" if theirs else "")
+                )
                 worst = max(worst, abs(np.mean(values) - theirs)) if values and theirs else worst
-    table(f"{test}: ours (published); the largest gap is {worst:.3f}", ["Data, depth", *labels], rows)
+    table(
+        f"{test}: ours (published); the largest gap is {worst:.3f}", ["Data, depth", *labels], rows
+    )
 
 
 def training(harness: Harness, name: str, depth: int, label: str) -> Any:
@@ -94,7 +98,12 @@ def figure(harness: Harness, name: str, depth: int, labels: Any, file: str) -> l
     if curves:
         kg.plot.curves(curves, f"{name}, depth {depth}").savefig(harness.out / file, dpi=80)
     return [
-        [f"{name}, {depth}", label, summary(c.values[:, 1], digits=2), summary(c.values[:, -1], digits=2)]
+        [
+            f"{name}, {depth}",
+            label,
+            summary(c.values[:, 1], digits=2),
+            summary(c.values[:, -1], digits=2),
+        ]
         for label, c in curves.items()
     ]
 
@@ -107,7 +116,9 @@ def main() -> None:
     for name in NAMES:
         for depth in DEPTHS:
             jobs = [("correlation", name, depth, label) for label in list(MODELS)[1:]]
-            pairs = [harness.job("/".join(map(str, job)), diagnostic, harness, *job) for job in jobs]
+            pairs = [
+                harness.job("/".join(map(str, job)), diagnostic, harness, *job) for job in jobs
+            ]
             rows.append([f"{name}, {depth}", *(p and f"{p[0]:.2f} / {p[1]:.2f}" for p in pairs)])
     table("correlation: same class / different class", ["Data, depth", *list(MODELS)[1:]], rows)
 
@@ -118,7 +129,11 @@ def main() -> None:
             rows += figure(harness, name, depth, labels, f"figure_5_{name}_{depth}.png")
     header = ["Data, depth", "Start", "After one epoch", "At the end"]
     table("Figure 5: test accuracy (%)", header, rows)
-    table("Figure 6: test accuracy (%)", header, figure(harness, "mnist", 1, ABLATIONS, "figure_6.png"))
+    table(
+        "Figure 6: test accuracy (%)",
+        header,
+        figure(harness, "mnist", 1, ABLATIONS, "figure_6.png"),
+    )
 
 
 if __name__ == "__main__":

@@ -53,12 +53,20 @@ def learnable(model: keras.Model, x: Any, y: Any, seed: int) -> None:
 def main() -> None:
     harness, l2 = Harness(__doc__), keras.regularizers.L2
 
-    def cell(name: str, start: Start, count: int | None = 100, steps: int = 1200, **net: Any) -> str:
-        return summary(harness.job(name, lambda: run(harness, networks.one_layer_net(**net), start, count, steps)))
+    def cell(
+        name: str, start: Start, count: int | None = 100, steps: int = 1200, **net: Any
+    ) -> str:
+        return summary(
+            harness.job(
+                name, lambda: run(harness, networks.one_layer_net(**net), start, count, steps)
+            )
+        )
 
     rows = [["He", "none", cell("C2/he", he)]]
     for rate in L2_RATES:
-        rows.append(["He", f"L2 {rate}", cell(f"C2/he-l2-{rate}", penalized(he, l2(rate), l2(rate)))])
+        rows.append(
+            ["He", f"L2 {rate}", cell(f"C2/he-l2-{rate}", penalized(he, l2(rate), l2(rate)))]
+        )
     stems = {"none": None, "L2 0.03": l2(0.03)}
     stems |= {f"Gabor {s}": kg.GaborRegularizer(strength=s) for s in (1e-4, 3e-4, 1e-3)}
     for label, stem in stems.items():
@@ -74,7 +82,10 @@ def main() -> None:
     }
     rows = [
         [count or "all", norm]
-        + [cell(f"safe/{count}/{norm}/{k}", v, count, size=5, batch_norm=norm) for k, v in starts.items()]
+        + [
+            cell(f"safe/{count}/{norm}/{k}", v, count, size=5, batch_norm=norm)
+            for k, v in starts.items()
+        ]
         for count in (100, None)
         for norm in (False, True)
     ]
@@ -98,11 +109,19 @@ def main() -> None:
 
     rows = [
         [count or "all"]
-        + [cell(f"layer/{count}/{k}", start, count, size=7, kind=kind) for k, start, kind in (
-            ("he", he, keras.layers.Conv2D), ("bare", bare(), keras.layers.Conv2D), ("gabor", learnable, kg.GaborConv2D))]
+        + [
+            cell(f"layer/{count}/{k}", start, count, size=7, kind=kind)
+            for k, start, kind in (
+                ("he", he, keras.layers.Conv2D),
+                ("bare", bare(), keras.layers.Conv2D),
+                ("gabor", learnable, kg.GaborConv2D),
+            )
+        ]
         for count in (100, None)
     ]
-    table("A 7×7 stem", ["Images a class", "Conv2D, He", "Conv2D, Gabor start", "GaborConv2D"], rows)
+    table(
+        "A 7×7 stem", ["Images a class", "Conv2D, He", "Conv2D, Gabor start", "GaborConv2D"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ def speed_up(harness: Harness, name: str, depth: int, label: str, start: Start) 
 
 
 def steps_table(harness: Harness, title: str, methods: dict[str, Start]) -> None:
-    ratios = np.array([[speed_up(harness, *cell, *item) for item in methods.items()] for cell in CELLS])
+    ratios = np.array(
+        [[speed_up(harness, *cell, *item) for item in methods.items()] for cell in CELLS]
+    )
     # A miss counts as 1, which flatters it.
     means = np.exp(np.log(np.where(ratios == 0, 1, ratios)).mean(axis=0))
     labels = [*(f"{name}, {depth}" for name, depth in CELLS), "Geometric mean"]

@@ -11,7 +11,9 @@ from keras_gabor.model.initialize import initialize
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("keras-gabor", description="Structured weight priors for Keras.")
+    parser = argparse.ArgumentParser(
+        "keras-gabor", description="Structured weight priors for Keras."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     command = parser.add_subparsers(dest="command", required=True).add_parser(
         "compare",
@@ -37,7 +39,9 @@ def _compare(arguments: argparse.Namespace) -> None:
         "seed": arguments.seed,
     }
     model, train, test = compare.prepare(arguments.data, arguments.model)
-    initialize(model, *train, seed=0)  # What the last plan would refuse is refused before the first.
+    initialize(
+        model, *train, seed=0
+    )  # What the last plan would refuse is refused before the first.
     arguments.out.mkdir(parents=True, exist_ok=True)
     source = arguments.data or "Fashion-MNIST (Xiao, Rasul and Vollgraf), a sample"
     print(f"{source}: {len(train[0]):,} training and {len(test[0]):,} test images")

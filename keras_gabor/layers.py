@@ -121,7 +121,9 @@ class GaborConv2D(keras.layers.Conv2D):
 
     def call(self, inputs: Tensor) -> Tensor:
         if self.kernel_regularizer is not None and self.trainable:
-            self.add_loss(ops.cast(self.kernel_regularizer(widen(self.kernel)), keras.config.floatx()))
+            self.add_loss(
+                ops.cast(self.kernel_regularizer(widen(self.kernel)), keras.config.floatx())
+            )
         return super().call(inputs)
 
     def to_conv2d(self) -> keras.layers.Conv2D:

@@ -44,7 +44,13 @@ def _tiles(kernel: np.ndarray) -> np.ndarray:
     if kernel.ndim not in (3, 4, 5):
         raise ValueError(f"Expected a convolution kernel. Received: shape={kernel.shape}")
     # A 1D filter is a strip, and a 3D one shows its middle plane.
-    kernel = kernel[None] if kernel.ndim == 3 else kernel[len(kernel) // 2] if kernel.ndim == 5 else kernel
+    kernel = (
+        kernel[None]
+        if kernel.ndim == 3
+        else kernel[len(kernel) // 2]
+        if kernel.ndim == 5
+        else kernel
+    )
     tiles = np.moveaxis(kernel, -1, 0)[:MAX_FILTERS]
     if tiles.shape[-1] != 3:
         strongest = np.sum(tiles**2, axis=(1, 2), keepdims=True).argmax(axis=-1, keepdims=True)
@@ -121,7 +127,9 @@ def correlation_scatter(results: Correlation | Mapping[str, Correlation]) -> Fig
         for panel, (a, b) in zip(row, pairs, strict=True):
             first, second = result.examples[:, a, 0], result.examples[:, b, 1]
             panel.scatter(first, second, s=6, alpha=0.6)
-            panel.set_title(f"{name} r = {np.corrcoef(first, second)[0, 1]:.2f}".strip(), fontsize=10)
+            panel.set_title(
+                f"{name} r = {np.corrcoef(first, second)[0, 1]:.2f}".strip(), fontsize=10
+            )
             panel.set(xlabel=f"class {result.classes[a]}", ylabel=f"class {result.classes[b]}")
     return page
 
@@ -166,7 +174,9 @@ def curves(results: Curves | Mapping[str, Curves], title: str = "") -> Figure:
         panel.fill_between(result.steps, mean - margin, mean + margin, alpha=0.2, linewidth=0)
     # A start at chance would squeeze the rest of the curves into a line.
     trained = 100 * np.concatenate([result.mean[1:] for result in named.values()])
-    panel.set_ylim(trained.min() - 0.1 * np.ptp(trained) - 1, trained.max() + 0.1 * np.ptp(trained) + 1)
+    panel.set_ylim(
+        trained.min() - 0.1 * np.ptp(trained) - 1, trained.max() + 0.1 * np.ptp(trained) + 1
+    )
     panel.set(xlabel="training steps", ylabel="accuracy (%)")
     panel.set_title(title, parse_math=False)
     panel.grid(alpha=0.3)

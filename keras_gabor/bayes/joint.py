@@ -101,7 +101,9 @@ def joint_distribution(
             # Pinned weights lack the batch axes of the others.
             batch = sum(tf.zeros(tf.shape(v)[:-r]) for v, r in zip(values, ranks, strict=True))
             values = [v + batch[(..., *[None] * r)] for v, r in zip(values, ranks, strict=True)]  # type: ignore[index]
-        parameters = map_batch(lambda *v: problem.weights.parameters(list(v), inputs), values, ranks[0])
+        parameters = map_batch(
+            lambda *v: problem.weights.parameters(list(v), inputs), values, ranks[0]
+        )
         return tfd.Independent(problem.likelihood.distribution(parameters), 1)
 
     parts = {name: node.distribution() for name, node in nodes.items()}

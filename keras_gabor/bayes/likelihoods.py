@@ -74,4 +74,6 @@ class Likelihood:
             raise ValueError(
                 f"{error} The likelihood is {self.name}; choose another with `likelihood=`."
             ) from None
-        return y.reshape(-1, self.num_outputs).astype("float32" if self.name == "gaussian" else "int32")
+        return y.reshape(-1, self.num_outputs).astype(
+            "float32" if self.name == "gaussian" else "int32"
+        )

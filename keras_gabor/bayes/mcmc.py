@@ -29,7 +29,12 @@ class _Chains:
     """Several chains of one adaptive TFP kernel, which moves in units of `scale`."""
 
     def __init__(
-        self, log_density: Any, method: str, max_steps: int, jit_compile: bool, random: np.random.Generator
+        self,
+        log_density: Any,
+        method: str,
+        max_steps: int,
+        jit_compile: bool,
+        random: np.random.Generator,
     ) -> None:
         # As a function of its own, the model is traced once for all chains and call sites.
         self._log_density = tf.function(functools.partial(log_density), autograph=False)
@@ -60,7 +65,9 @@ class _Chains:
         """Return each chain's next position, and how many of the paths diverged."""
         results = self._results
         if self._method == "hmc":  # A fixed length can resonate with the posterior's own period.
-            length = tf.constant(self._random.integers(self._max_steps // 2, self._max_steps) + 1, "int32")
+            length = tf.constant(
+                self._random.integers(self._max_steps // 2, self._max_steps) + 1, "int32"
+            )
             inner = results.inner_results
             accepted = inner.accepted_results._replace(num_leapfrog_steps=length)
             results = results._replace(inner_results=inner._replace(accepted_results=accepted))
@@ -145,7 +152,9 @@ def sample_posterior(
     total, divergences = num_warmup + num_draws, 0
     stream = itertools.islice(_run(chains, starts, problem.scale(), num_warmup), total)
     draws = np.empty((num_chains, num_draws, starts.shape[1]), "float32")
-    for index, (position, diverged) in enumerate(progress(stream, total, "draw", verbose), -num_warmup):
+    for index, (position, diverged) in enumerate(
+        progress(stream, total, "draw", verbose), -num_warmup
+    ):
         if index >= 0:
             draws[:, index], divergences = position, divergences + diverged
 

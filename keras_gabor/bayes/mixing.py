@@ -21,7 +21,9 @@ def _worst(draws: np.ndarray) -> tuple[float, float]:
         # TFP returns the square of the usual R-hat.
         r_hats.append(np.sqrt(tfp.mcmc.potential_scale_reduction(halves)))
         sizes.append(
-            tfp.mcmc.effective_sample_size(halves, filter_beyond_positive_pairs=True, cross_chain_dims=1)
+            tfp.mcmc.effective_sample_size(
+                halves, filter_beyond_positive_pairs=True, cross_chain_dims=1
+            )
         )
     # A chain that never moved has no variance, and so gives NaN.
     r_hat = np.nan_to_num(np.concatenate(r_hats), nan=1e9, posinf=1e9).max()

@@ -63,7 +63,9 @@ class Posterior:
     def samples(self) -> dict[str, np.ndarray]:
         """Each inferred weight's draws, `(draws, *shape)`, named as in `joint_distribution`."""
         parts = self._weights.split(self._flat)
-        return {name: part.numpy() for name, part in zip(self._weights.variables, parts, strict=True)}
+        return {
+            name: part.numpy() for name, part in zip(self._weights.variables, parts, strict=True)
+        }
 
     def parameters(self, x: Any) -> np.ndarray:
         """Return every draw's logits, or Gaussian means: `(draws, examples, outputs)`."""
@@ -76,7 +78,9 @@ class Posterior:
         for start in range(0, length(x), size):
             rows = slice(start, start + size)
             inputs = as_tensors(take(x, rows))
-            parameters = np.stack([self._forward(flat, self._snapshot, inputs) for flat in self._flat])
+            parameters = np.stack(
+                [self._forward(flat, self._snapshot, inputs) for flat in self._flat]
+            )
             yield parameters, None if y is None else y[rows]
 
     def _means(self, parameters: np.ndarray) -> np.ndarray:
@@ -106,7 +110,9 @@ class Posterior:
                 total = noise + means.var(axis=0).sum(axis=-1)
             else:
                 noise, total = entropy(means).mean(axis=0), entropy(means.mean(axis=0))
-            parts.append({"total": total, "aleatoric": noise, "epistemic": np.maximum(total - noise, 0)})
+            parts.append(
+                {"total": total, "aleatoric": noise, "epistemic": np.maximum(total - noise, 0)}
+            )
         return concatenate(parts)
 
     def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:
@@ -137,7 +143,9 @@ class Posterior:
         flat = self._flat[check_count("index", index, -len(self), len(self) - 1)]
         model = keras.saving.deserialize_keras_object(
             {**keras.saving.serialize_keras_object(self._model), "compile_config": None},
-            custom_objects={type(layer).__name__: type(layer) for layer in self._model._flatten_layers()},
+            custom_objects={
+                type(layer).__name__: type(layer) for layer in self._model._flatten_layers()
+            },
             safe_mode=False,  # The config comes from the live model, not from a file.
         )
         if len(model.weights) != len(self._snapshot):
@@ -187,6 +195,8 @@ def load_posterior(path: str | Path, custom_objects: dict[str, Any] | None = Non
         choice = Gaussian(settings["stddev"]) if name == "gaussian" else name
         variables = {name: model.weights[place] for name, place in settings["weights"].items()}
         weights = Weights(Likelihood(Structure(model), choice), variables)
-        return Posterior(weights, flat.reshape(len(flat), sum(weights.sizes)), settings["diagnostics"])
+        return Posterior(
+            weights, flat.reshape(len(flat), sum(weights.sizes)), settings["diagnostics"]
+        )
     except (KeyError, IndexError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not a saved posterior, or is damaged: {error}") from error

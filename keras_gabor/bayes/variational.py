@@ -25,29 +25,36 @@ STEPS_PER_CALL = 20
 class _Surrogate:
     """A Gaussian with covariance `D (I + F Fᵀ) D`, for a diagonal D and a thin, maybe empty, F."""
 
-    def __init__(self, start: np.ndarray, scale: np.ndarray, rank: int, random: np.random.Generator) -> None:
+    def __init__(
+        self, start: np.ndarray, scale: np.ndarray, rank: int, random: np.random.Generator
+    ) -> None:
         self._start, self._scale = tf.constant(start), tf.constant(scale)
         self._constant = float(np.log(math.sqrt(2 * math.pi * math.e) * scale).sum())
         # The variables move in units of the prior's spread, so that one rate suits every layer.
         self.shift = keras.Variable(np.zeros_like(start))
         self.log_spread = keras.Variable(np.full_like(start, math.log(START_SPREAD)))
         factor = 0.1 * random.standard_normal((rank, len(start)), "float32") / len(start) ** 0.5
-        self.factor = keras.Variable(factor)
-        self.variables = [self.shift, self.log_spread, *[self.factor] * (rank > 0)]
+        self._factor = keras.Variable(factor)
+        self.variables = [self.shift, self.log_spread, *[self._factor] * (rank > 0)]
+
+    @property
+    def factor(self) -> Tensor:
+        # Slowed, since the noise in each of its rows adds to every weight's variance.
+        return self._factor.value / math.sqrt(max(self._factor.shape[0], 1))
 
     def sample(self, seed: Tensor) -> Tensor:
         rank, size = self.factor.shape
         noise = tfd.Normal(0.0, 1.0).sample(size + rank, seed=seed)
         mixed = noise[:size]
         if rank:
-            mixed += tf.matmul(noise[None, size:], self.factor.value)[0]
+            mixed += tf.matmul(noise[None, size:], self.factor)[0]
         return self._start + self._scale * (self.shift + tf.exp(self.log_spread.value) * mixed)
 
     def entropy(self) -> Tensor:
         rank = self.factor.shape[0]
         entropy = tf.reduce_sum(self.log_spread.value) + self._constant
         if rank:  # The determinant lemma: the cost is linear in the number of weights.
-            gram = tf.eye(rank) + tf.matmul(self.factor.value, self.factor.value, transpose_b=True)
+            gram = tf.eye(rank) + tf.matmul(self.factor, self.factor, transpose_b=True)
             entropy += tf.linalg.logdet(gram) / 2
         return entropy
 
@@ -97,7 +104,9 @@ def fit_variational(
     start = weights.join([to_numpy(variable) for variable in weights.variables.values()])
     surrogate = _Surrogate(start, problem.scale(), rank, random)
     falling = keras.optimizers.schedules.PolynomialDecay(2 * learning_rate, num_steps, 0.0)
-    optimizer = keras.optimizers.Adam(lambda: tf.minimum(falling(optimizer.iterations), learning_rate))
+    optimizer = keras.optimizers.Adam(
+        lambda: tf.minimum(falling(optimizer.iterations), learning_rate)
+    )
     optimizer.build(surrogate.variables)
 
     def step(rows: Tensor, seed: Tensor) -> Tensor:
@@ -110,7 +119,12 @@ def fit_variational(
         return loss
 
     def steps(rows: Tensor, seeds: Tensor) -> Tensor:
-        losses = tf.map_fn(lambda row: step(*row), (rows, seeds), fn_output_signature=tf.float32, parallel_iterations=1)
+        losses = tf.map_fn(
+            lambda row: step(*row),
+            (rows, seeds),
+            fn_output_signature=tf.float32,
+            parallel_iterations=1,
+        )
         return tf.reduce_mean(losses)
 
     signature = [tf.TensorSpec((None, size), "int64"), tf.TensorSpec((None, 2), "int32")]

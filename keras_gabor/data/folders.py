@@ -14,7 +14,19 @@ Split = tuple[np.ndarray, np.ndarray]
 MAX_BYTES = 2**32
 MAX_SIDE = 64
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = {
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
 
 
 def _is_hidden(path: Path) -> bool:
@@ -102,13 +114,17 @@ def read_folders(root: Path, image_shape: Shape | None) -> list[Split]:
     if unknown := sorted(set(splits[-1]) - set(names)):
         raise ValueError(f"The test classes {unknown} have no training images in {root}.")
     if lone := [name for name, files in splits[0].items() if len(files) + len(splits) < 3]:
-        raise ValueError(f"The classes {lone} have one image. Each needs one to train and one to test.")
+        raise ValueError(
+            f"The classes {lone} have one image. Each needs one to train and one to test."
+        )
     files = [path for split in splits for name in sorted(split) for path in split[name]]
     shape = image_shape or _usual_shape(files)
     if len(shape) != 3 or shape[2] not in MODES:
         raise ValueError(f"A folder gives images of 1, 3 or 4 channels. Received: shape={shape}")
     if len(files) * math.prod(shape) > MAX_BYTES:
-        raise ValueError(f"{len(files)} images of {shape} pass {MAX_BYTES >> 30} GiB. Use a subset.")
+        raise ValueError(
+            f"{len(files)} images of {shape} pass {MAX_BYTES >> 30} GiB. Use a subset."
+        )
     arrays = [_read(split, names, shape) for split in splits]
     if image_shape is None and all((x == x[..., :1]).all() for x, _ in arrays):
         return [(x[..., :1].copy(), y) for x, y in arrays]

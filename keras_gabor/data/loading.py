@@ -75,7 +75,9 @@ def load(path: str | Path, image_shape: Shape | None = None) -> tuple[Split, Spl
     splits = read_folders(path, image_shape) if path.is_dir() else _read_npz(path)
     images = [_images(x, y) for x, y in splits]
     if len({x.shape[1:] for x in images}) > 1:
-        raise ValueError(f"The training and test images differ in shape: {[x.shape for x in images]}")
+        raise ValueError(
+            f"The training and test images differ in shape: {[x.shape for x in images]}"
+        )
     labels = np.concatenate([y for _, y in splits])
     if labels.dtype.kind in "SU":
         labels = np.unique(labels.ravel(), return_inverse=True)[1]

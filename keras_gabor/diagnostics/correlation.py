@@ -47,19 +47,19 @@ def _block(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarr
     A sum over pairs is the square of a sum, less its diagonal, so no pair is ever formed.
     """
     counts = np.bincount(labels)
-    scores = (logits - logits.mean(axis=0)).astype("float64")
-    scores /= np.maximum(scores.std(axis=0), 1e-30)
-    sums, squares = class_sums(scores.T, labels), class_sums(scores.T**2, labels)
-    within = np.sum(sums**2, axis=0)
+    scores = (logits - logits.mean(axis=0)).astype("float64").T
+    scores /= np.maximum(scores.std(axis=1, keepdims=True), 1e-30)
+    sums = class_sums(scores, labels)
     terms = []
-    for total, partners in (
-        (within - squares.sum(axis=0), counts - 1),
-        (sums.sum(axis=0) ** 2 - within, len(labels) - counts),
+    for partners, num_pairs in (
+        (sums[labels] - scores, counts @ (counts - 1)),
+        (sums.sum(axis=0) - sums[labels], counts @ (len(labels) - counts)),
     ):
-        products, power = total / (counts @ partners), partners @ squares / (counts @ partners)
-        # The influence function: without it, the error of the scaling would inflate `stderr`.
-        terms.append(products - products.mean() * (power - power.mean()))
-    return np.array(terms), sums @ sums.T - np.diag(squares.sum(axis=1))
+        products = scores * partners / num_pairs
+        # The influence function: the error of each example's scaling belongs in `stderr` too.
+        terms.append(products.sum(axis=0) - products.mean(axis=1) @ (scores**2 - 1))
+    diagonal = np.bincount(labels, np.sum(scores**2, axis=1))
+    return np.array(terms), sums @ sums.T - np.diag(diagonal)
 
 
 def activation_correlation(

@@ -108,7 +108,11 @@ def training_curves(
         num_points: How many times to measure, besides before the first update.
         batch_size: For arrays. A data set keeps its own batches, and is repeated as needed.
     """
-    for name, value in {"num_runs": num_runs, "num_steps": num_steps, "num_points": num_points}.items():
+    for name, value in {
+        "num_runs": num_runs,
+        "num_steps": num_steps,
+        "num_points": num_points,
+    }.items():
         check_count(name, value)
     held_out = validation_data if isinstance(validation_data, tuple | list) else (validation_data,)
     structure, inputs, targets = read_examples(model, *held_out[:2])

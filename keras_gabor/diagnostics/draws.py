@@ -82,7 +82,9 @@ class Draws:
 
         @compiled
         def forward(flat: Tensor, fixed: list[Tensor], x: Any) -> Tensor:
-            drawn = [ops.reshape(flat[ends[i] : ends[i + 1]], k.shape) for i, k in enumerate(kernels)]
+            drawn = [
+                ops.reshape(flat[ends[i] : ends[i + 1]], k.shape) for i, k in enumerate(kernels)
+            ]
             drawn = [ops.cast(value, k.dtype) for value, k in zip(drawn, kernels, strict=True)]
             state = zip([*kernels, *self._fixed], [*drawn, *fixed], strict=True)
             with keras.StatelessScope(list(state)):
@@ -90,7 +92,9 @@ class Draws:
 
         parts = self._batches()
         size = sum(array.size for array in keras.tree.flatten(self.sample.x))
-        resident = [as_tensors(self.sample[rows].x) for rows in parts if size <= MAX_RESIDENT_VALUES]
+        resident = [
+            as_tensors(self.sample[rows].x) for rows in parts if size <= MAX_RESIDENT_VALUES
+        ]
 
         def one_draw(random: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
             draws = [

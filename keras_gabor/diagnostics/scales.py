@@ -95,7 +95,9 @@ def activation_scales(
 
         def record(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             softmax = getattr(layer, "activation", None) is keras.activations.softmax
-            outputs = linear_call(layer, call, *args, **kwargs) if softmax else call(*args, **kwargs)
+            outputs = (
+                linear_call(layer, call, *args, **kwargs) if softmax else call(*args, **kwargs)
+            )
             first = tree.flatten(outputs)[0]
             if "float" in dtype_of(first):
                 flat = ops.reshape(ops.cast(first, "float32"), (-1,))
@@ -115,7 +117,9 @@ def activation_scales(
             means.append(mean @ shares)
             stds.append(np.sqrt((variance + (mean - means[-1][:, None]) ** 2) @ shares))
         scales = {
-            name: LayerScale(mean.mean(), std.mean(), standard_error(mean), standard_error(std), std)
+            name: LayerScale(
+                mean.mean(), std.mean(), standard_error(mean), standard_error(std), std
+            )
             for name, mean, std in zip(order, np.transpose(means), np.transpose(stds), strict=True)
         }
     return Scales(scales, float(tree.flatten(draws.sample[:100].x)[0].std()))

@@ -33,7 +33,11 @@ def batch_size(structure: Structure) -> int:
 
 def _channels_last(layer: Any, tensor: Tensor) -> np.ndarray:
     array = to_numpy(tensor)
-    return np.moveaxis(array, 1, -1) if getattr(layer, "data_format", "") == "channels_first" else array
+    return (
+        np.moveaxis(array, 1, -1)
+        if getattr(layer, "data_format", "") == "channels_first"
+        else array
+    )
 
 
 def _set_moving_statistics(layer: Any, call: Callable[..., Any], inputs: Tensor, **kw: Any) -> Any:
@@ -47,7 +51,9 @@ def _set_moving_statistics(layer: Any, call: Callable[..., Any], inputs: Tensor,
 
 
 class _Calibration:
-    def __init__(self, plan: Plan, sample: Sample, priors: dict[Slot, Prior], random: np.random.Generator) -> None:
+    def __init__(
+        self, plan: Plan, sample: Sample, priors: dict[Slot, Prior], random: np.random.Generator
+    ) -> None:
         self.plan, self.labels, self.priors, self.random = plan, sample.labels, priors, random
         self.target = 1.0
 

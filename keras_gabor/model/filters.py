@@ -56,7 +56,9 @@ def hidden_filters(
     # Once the classes' directions run out, the principal ones follow.
     between = covariance(_patches(slot.layer, means, random)) + 0.003 * total
     num_passed = min(channels, count // 2)
-    vectors = discriminant_directions(total, between, min((count - num_passed + 1) // 2, len(total)))
+    vectors = discriminant_directions(
+        total, between, min((count - num_passed + 1) // 2, len(total))
+    )
     vectors /= np.sqrt(np.sum(vectors * (total @ vectors), axis=0).mean())
     pairs = np.stack([vectors, -vectors], axis=-1).reshape(len(total), -1)
 

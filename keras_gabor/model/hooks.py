@@ -60,7 +60,9 @@ def leaves(model: Any) -> dict[str, Any]:
 def batch_norms(model: Any) -> list[Any]:
     """The layers that normalize by the batch in training."""
     kind = keras.layers.BatchNormalization
-    return [layer for layer in leaves(model).values() if isinstance(layer, kind) and layer.trainable]
+    return [
+        layer for layer in leaves(model).values() if isinstance(layer, kind) and layer.trainable
+    ]
 
 
 def _without_noise(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -40,7 +40,9 @@ class Plan:
 
 
 PLANS = {
-    "gabor": Plan(stem=GaborPrior(), head="default", calibrate=True, decorrelate=True, num_hidden=3),
+    "gabor": Plan(
+        stem=GaborPrior(), head="default", calibrate=True, decorrelate=True, num_hidden=3
+    ),
     "paper": Plan(stem=GaborPrior.from_preset("paper"), head="paper"),
     "he": Plan(),
     "glorot": Plan(VarianceScalingPrior.from_preset("glorot")),
@@ -75,7 +77,9 @@ def assign_priors(structure: Structure, priors: Priors, stem: Any = None) -> dic
                     f"The kernel of {slot.name!r} is frozen, quantized or under LoRA, so a prior "
                     "would have no effect. Leave it out of `priors`, or make it trainable."
                 )
-            chosen[slot] = DistributionPrior(prior) if is_tfp_distribution(prior) else as_prior(prior)
+            chosen[slot] = (
+                DistributionPrior(prior) if is_tfp_distribution(prior) else as_prior(prior)
+            )
     if not chosen:
         raise ValueError("No trainable Dense or convolution kernel was chosen to take a prior.")
     # In the model's order, so that a draw does not depend on the mapping's.
@@ -83,7 +87,9 @@ def assign_priors(structure: Structure, priors: Priors, stem: Any = None) -> dic
 
 
 def bias_start(slot: Slot, prior: Prior) -> np.ndarray:
-    return prior.bias.copy() if isinstance(prior, FeatureSpecificPrior) else np.zeros(slot.bias.shape)
+    return (
+        prior.bias.copy() if isinstance(prior, FeatureSpecificPrior) else np.zeros(slot.bias.shape)
+    )
 
 
 def bias_prior(slot: Slot, prior: Prior) -> Prior:

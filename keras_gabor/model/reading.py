@@ -62,7 +62,9 @@ def as_tensors(x: Any) -> Any:
     def convert(array: np.ndarray) -> Any:
         # Floats, as in `fit`, so that a model's own arithmetic on raw pixels cannot wrap.
         floats = array.dtype.kind in "fb" or array.dtype in ("uint8", "uint16")
-        return keras.ops.convert_to_tensor(np.array(array, keras.config.floatx() if floats else None))
+        return keras.ops.convert_to_tensor(
+            np.array(array, keras.config.floatx() if floats else None)
+        )
 
     return tree.map_structure(convert, x)
 

@@ -65,7 +65,9 @@ def regularize(
         >>> len(model.losses)
         4
     """
-    strength = check_number("temperature", temperature, 0) / check_count("num_examples", num_examples)
+    strength = check_number("temperature", temperature, 0) / check_count(
+        "num_examples", num_examples
+    )
     chosen = assign_priors(Structure(model), priors)
     if saveable:
         _check_saved(model, list(chosen))

@@ -33,7 +33,9 @@ class _Trace:
 
 def _example(model: Any) -> Any:
     def ones(shape: Shape, dtype: str = "float32") -> np.ndarray:
-        return np.ones([1, *(size or UNKNOWN_SIZE.get(len(shape), 32) for size in shape[1:])], dtype)
+        return np.ones(
+            [1, *(size or UNKNOWN_SIZE.get(len(shape), 32) for size in shape[1:])], dtype
+        )
 
     if getattr(model, "inputs", None):
         return tree.map_structure(lambda t: ones(t.shape, t.dtype), _input_structure(model))
@@ -105,7 +107,9 @@ class Structure:
         self.output_shapes = [output.shape[1:] for output in first.outputs]
         self._flattened = first.flattened
         # In the order of their calls.
-        self.called = [s for key in first.inputs for s in self.slots.values() if id(s.caller) == key]
+        self.called = [
+            s for key in first.inputs for s in self.slots.values() if id(s.caller) == key
+        ]
         self._stems = [
             slot
             for slot in self.called
@@ -125,8 +129,9 @@ class Structure:
         self._is_softmax = output.min() >= 0 and np.allclose(output.sum(axis=-1), 1, atol=0.01)
         if len(self._heads) == len(first.outputs) == 1:
             noise = first.noise[id(self._heads[0].caller)].reshape(1, -1)
-            links = (ops.softmax, ops.sigmoid, ops.log_softmax, ops.convert_to_tensor)
-            if any(_same(to_numpy(link(noise)), output, 0.01) for link in links):
+            chances = np.exp(noise) / np.exp(noise).sum()
+            links = (noise, chances, np.log(chances), 1 / (1 + np.exp(-noise)))
+            if any(_same(link, output, 0.01) for link in links):
                 self._logit_layer = self._heads[0].layer
 
     def unflattened(self, slot: Slot | None, size: int) -> Shape:

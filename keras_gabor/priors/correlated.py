@@ -50,7 +50,7 @@ class CorrelatedPrior(Prior):
 
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         factor = xp.array(self._factors(shape)[0], "float32")
-        noise = random.standard_normal((len(factor), shape[-2] * shape[-1]), dtype="float32")
+        noise = random.standard_normal((factor.shape[0], shape[-2] * shape[-1]), dtype="float32")
         return xp.reshape(xp.matmul(factor, noise), shape)
 
     def energy(self, kernel: Tensor) -> Tensor:

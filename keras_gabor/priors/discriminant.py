@@ -79,7 +79,9 @@ def _logistic(
         return value, np.append(gradient, pace * errors.sum(axis=0)).astype("float64")
 
     start = np.zeros(kernel.size + len(shares))
-    return unpack(optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxfun": 15}).x)
+    return unpack(
+        optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxfun": 15}).x
+    )
 
 
 def _sharpness(scores: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> float:
@@ -134,7 +136,10 @@ def fit_discriminant(
     kernel *= _sharpness(held_out, labels[rows], shares)
     shift = np.zeros(len(shares))
     # With examples to spare, the form of the loss matters more than the shrinkage.
-    if len(features) >= SPARE * features.shape[1] and features.size * len(shares) < MAX_LOGISTIC_SIZE:
+    if (
+        len(features) >= SPARE * features.shape[1]
+        and features.size * len(shares) < MAX_LOGISTIC_SIZE
+    ):
         kernel, shift = _logistic(features, labels, kernel, factor, use_bias)
     kernel = kernel * scale[:, None]
     bias = (log_prior + shift - centre @ kernel) * use_bias

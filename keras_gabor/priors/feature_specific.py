@@ -102,7 +102,9 @@ class FeatureSpecificPrior(Prior):
             raise ValueError("The head's input features hold NaN or infinity.")
         check_every_class(np.bincount(labels, minlength=num_classes))
         if preset == "paper":
-            rows = (np.flatnonzero(labels == c)[:PAPER_EXAMPLES_PER_CLASS] for c in range(num_classes))
+            rows = (
+                np.flatnonzero(labels == c)[:PAPER_EXAMPLES_PER_CLASS] for c in range(num_classes)
+            )
             mean = np.stack([features[row].mean(axis=0).ravel() for row in rows], axis=1)
             mean, bias = mean - mean.mean(axis=1, keepdims=True), np.zeros(num_classes)
         else:

@@ -10,7 +10,9 @@ MAX_CLASSES = 100_000
 
 def read_labels(labels: Any, num_classes: int | None = None) -> tuple[np.ndarray, int]:
     """Return class indices and the class count, given integers, a column or one-hot rows."""
-    array = np.asarray(keras.ops.convert_to_numpy(labels) if keras.ops.is_tensor(labels) else labels)
+    array = np.asarray(
+        keras.ops.convert_to_numpy(labels) if keras.ops.is_tensor(labels) else labels
+    )
     if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or not array.size:
         raise ValueError(
             "Expected labels as integers, a column of integers or one-hot rows. Received: "

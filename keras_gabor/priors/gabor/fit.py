@@ -60,7 +60,9 @@ def _posterior(mixture: Mixture, powers: tuple[np.ndarray, ...]) -> tuple[float,
     return mixture.log_peak + log_total.mean(), chances
 
 
-def _best_kinds(mixture: Mixture, powers: tuple[np.ndarray, ...], chances: np.ndarray) -> np.ndarray:
+def _best_kinds(
+    mixture: Mixture, powers: tuple[np.ndarray, ...], chances: np.ndarray
+) -> np.ndarray:
     """One step of expectation maximization."""
     planes, whole = powers
     members = chances.sum(axis=2)
@@ -94,7 +96,9 @@ def fit_prior(start: GaborPrior, kernels: Any) -> GaborPrior:
     # Start each kind on filters of like colour, with about six filters to a kind at the least.
     num_kinds = int(np.clip(len(filters) // 6, 1, NUM_KINDS))
     whole = powers[1][..., 0]
-    order = np.argsort(np.argsort(whole[0] / whole.sum(0) if len(whole) > 1 else powers[0][0].max(1)))
+    order = np.argsort(
+        np.argsort(whole[0] / whole.sum(0) if len(whole) > 1 else powers[0][0].max(1))
+    )
     members = np.arange(num_kinds)[:, None] == order * num_kinds // len(filters)
     kinds = _best_kinds(mixture, powers, members[..., None] * _posterior(mixture, powers)[1].sum(0))
     for turn in range(4):

@@ -51,7 +51,7 @@ def _colour(sampler: Sampler, wavelength: Tensor) -> Any:
         ]
     chance = tf.clip_by_value(colour.chance(ops, wavelength, sampler.width), 1e-6, 1 - 1e-6)
     kinds = tfd.Categorical(probs=tf.stack([1 - chance, chance], axis=-1))
-    return tfd.Independent(_Colours(kinds, parts, use_static_graph=True), 1)
+    return tfd.Independent(_Colours(kinds, parts), 1)
 
 
 def joint_distribution(sampler: Sampler) -> Any:

@@ -63,7 +63,12 @@ class Mixture:
     """The mixture over filters of one size, in units of the layer's deviation."""
 
     def __init__(
-        self, pairs: np.ndarray, kinds: np.ndarray, size: Shape, channels: int, density: GaborDensity
+        self,
+        pairs: np.ndarray,
+        kinds: np.ndarray,
+        size: Shape,
+        channels: int,
+        density: GaborDensity,
     ) -> None:
         """`pairs` is `(components, pixels, 2)`. `kinds` has rows as in `GaborDensity`."""
         self.num_pixels, self.channels = math.prod(size), channels

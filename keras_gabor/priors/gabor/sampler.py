@@ -80,7 +80,9 @@ class Sampler:
         prior, slices = self.prior, (self.channels, self.count)
         if prior.quasi_random:
             # Shuffled, so that each group or gate of a layer gets all sorts.
-            points = spread(self.count, random.random(len(STEPS)))[:, random.permutation(self.count)]
+            points = spread(self.count, random.random(len(STEPS)))[
+                :, random.permutation(self.count)
+            ]
         else:
             points = random.random((len(STEPS), self.count))
         latents = self.shapes(points)

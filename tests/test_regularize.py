@@ -1,0 +1,82 @@
+import keras
+import numpy as np
+import pytest
+from helpers import Subclassed, assert_same, penalty, stack, value
+from keras import layers
+
+import keras_gabor as kg
+
+
+def test_penalty_is_the_negative_log_density_over_the_example_count(cnn):
+    priors = kg.initialize(cnn)
+    kg.regularize(cnn, priors, num_examples=50, temperature=1)
+    kernels = {name: cnn.get_layer(name).kernel for name in priors}
+    energies = [
+        p.log_peak(kernels[n].shape) - value(p.log_prob(kernels[n])) for n, p in priors.items()
+    ]
+    assert penalty(cnn) == pytest.approx(sum(energies) / 50, rel=1e-4)
+
+
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+def test_attached_twice_it_counts_once_and_saves(suffix, tmp_path, fashion):
+    body = stack(
+        layers.SeparableConv2D(4, 3), layers.DepthwiseConv2D(3), layers.Conv2DTranspose(2, 3)
+    )
+    model = stack(body, layers.Flatten(), layers.Dense(10))
+    priors = kg.initialize(model, *fashion[0])
+    kg.regularize(model, priors, num_examples=100)
+    once = penalty(model)
+    kg.regularize(model, priors, num_examples=100)
+    model.save(tmp_path / f"model.{suffix}")
+    loaded = keras.saving.load_model(tmp_path / f"model.{suffix}")
+    assert len(loaded.losses) == len(model.weights)
+    assert penalty(model) == once == pytest.approx(penalty(loaded))
+
+
+def test_acts_on_a_model_that_has_been_traced(cnn, fashion):
+    x, y = (part[:8] for part in fashion[0])
+    cnn.compile(
+        keras.optimizers.SGD(0.0), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    )
+
+    def losses():
+        return np.array(
+            [cnn.fit(x, y, verbose=0).history["loss"][0], cnn.evaluate(x, y, verbose=0)]
+        )
+
+    before = losses()
+    kg.regularize(cnn, "he", num_examples=8)
+    np.testing.assert_allclose(losses() - before, penalty(cnn), rtol=1e-3)
+
+
+def test_refuses_what_loading_would_lose():
+    model = Subclassed()
+    model(np.zeros((1, 14, 14, 1), "float32"))
+    with pytest.raises(ValueError, match=r"lost on loading.*saveable=False"):
+        kg.regularize(model, num_examples=10)
+    assert not model.losses
+    kg.regularize(model, num_examples=10, saveable=False)
+    assert penalty(model) > 0
+
+
+def test_refuses_to_drop_the_users_own_penalty():
+    model = stack(layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(2, kernel_regularizer="l2"))
+    with pytest.raises(ValueError, match="overwrite=True"):
+        kg.regularize(model, num_examples=10)
+    assert len(model.losses) == 1
+    kg.regularize(model, num_examples=10, overwrite=True)
+    assert len(model.losses) == 4
+
+
+@pytest.mark.parametrize("batch_size", [8, 128])
+def test_fit_reaches_the_closed_form_map(batch_size, regression):
+    model, x, y, priors, mean, _ = regression
+    kg.regularize(model, priors, num_examples=len(x), temperature=1)
+    epochs = 20 if batch_size == 8 else 40
+    rate = keras.optimizers.schedules.CosineDecay(
+        0.05 if batch_size == 8 else 0.5, epochs * 128 // batch_size
+    )
+    model.compile(keras.optimizers.SGD(rate), lambda a, b: (a - b) ** 2 / 2)
+    copies = (np.tile(part, (epochs, 1)) for part in (x, y))
+    model.fit(*copies, batch_size, shuffle=False, verbose=0)
+    assert_same([np.concatenate(model.get_weights(), axis=None)], [mean], 0.01)
