@@ -34,12 +34,16 @@ def penalized(start: Start, stem: Any = None, head: Any = None) -> Start:
     return attach
 
 
-def default(model: keras.Model, x: Any, y: Any, seed: int, temperature: float | None = 0.0) -> Any:
-    priors = kg.initialize(model, x, y, seed=seed)
-    if temperature != 0:
-        options: Any = {"temperature": temperature} if temperature else {}
+def default(model: keras.Model, x: Any, y: Any, seed: int) -> Any:
+    return kg.initialize(model, x, y, seed=seed)
+
+
+def regularized(plan: str = "gabor", **options: Any) -> Start:
+    def start(model: keras.Model, x: Any, y: Any, seed: int) -> None:
+        priors = kg.initialize(model, x, y, priors=plan, seed=seed)
         kg.regularize(model, priors, num_examples=len(x), **options)
-    return priors
+
+    return start
 
 
 def learnable(model: keras.Model, x: Any, y: Any, seed: int) -> None:
@@ -68,7 +72,7 @@ def main() -> None:
             ["He", f"L2 {rate}", cell(f"C2/he-l2-{rate}", penalized(he, l2(rate), l2(rate)))]
         )
     stems = {"none": None, "L2 0.03": l2(0.03)}
-    stems |= {f"Gabor {s}": kg.GaborRegularizer(strength=s) for s in (1e-4, 3e-4, 1e-3)}
+    stems |= {f"Gabor {s}": kg.GaborRegularizer(strength=s) for s in (1e-5, 3e-4, 1e-3)}
     for label, stem in stems.items():
         job = f"C2/gabor-{label.replace(' ', '-')}"
         rows.append(["Gabor", label, cell(job, penalized(bare(), stem, l2(0.03)))])
@@ -78,7 +82,7 @@ def main() -> None:
         "none": default,
         "stem": penalized(default, stem=kg.GaborRegularizer()),
         "head": penalized(default, head=kg.FeatureSpecificRegularizer),
-        "regularize": functools.partial(default, temperature=None),
+        "regularize": regularized(),
     }
     rows = [
         [count or "all", norm]
@@ -91,11 +95,22 @@ def main() -> None:
     ]
     table("Each penalty at its default", ["Images a class", "Batch norm", *starts], rows)
 
-    rows = [
-        [t, cell(f"temperature/{t}", functools.partial(default, temperature=t), size=5)]
-        for t in (0.01, 0.1, 1.0)
-    ]
-    table("`regularize` on 1,000 images", ["Temperature", "Accuracy"], rows)
+    cases = (("gabor", 1), ("he", 1), ("gabor", 3))
+    rows = []
+    for t in (0, 0.1, 0.3, 1):
+        rows.append([t])
+        for plan, depth in cases:
+            model, start = (
+                kg.data.paper_cnn(networks.CIFAR, depth=depth),
+                regularized(plan, temperature=t),
+            )
+            job = f"temperature/{plan}/{depth}/{t}"
+            rows[-1].append(summary(harness.job(job, run, harness, model, start, 100, 600)))
+    table(
+        "`regularize` on 1,000 images",
+        ["Temperature", *(f"{p}, depth {d}" for p, d in cases)],
+        rows,
+    )
 
     rows = []
     for count in (5, 20, 100):

@@ -10,7 +10,7 @@ import keras_gabor as kg
 from benchmarks import networks
 from benchmarks.baselines import METHODS
 from benchmarks.harness import DATA_SETS, Harness, per_class, summary, table
-from benchmarks.trainer import CHUNK, Start, HeldThenLinear, train
+from benchmarks.trainer import CHUNK, HeldThenLinear, Start, train
 
 CELLS = [(name, depth) for name in DATA_SETS for depth in (1, 3)]
 STEPS = range(0, 2401, CHUNK)

@@ -53,7 +53,7 @@ def train(
     target: float = 1.1,
     seeds: Sequence[int] = SEEDS,
 ) -> np.ndarray:
-    """Return the accuracy, `(seeds, steps)`, cut short once its mean over seeds reaches `target`."""
+    """Return the accuracy, `(seeds, steps)`, cut short once the seeds' mean reaches `target`."""
     optimizer = optimizer or keras.optimizers.Adam(1e-3)
     optimizer.build(model.trainable_variables)
     variables = [*model.variables, *optimizer.variables]

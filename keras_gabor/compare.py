@@ -74,9 +74,16 @@ def measure(
     shared: dict[str, Any] = {"priors": plan, "seed": settings["seed"]}
     runs: dict[str, Any] = {name: settings[name] for name in ("num_runs", "num_steps")}
     curves = diagnostics.training_curves(
-        model, *train, validation_data=test, num_points=40, verbose=True, **runs, **shared
+        model,
+        train[0],
+        train[1],
+        validation_data=test,
+        num_points=40,
+        verbose=True,
+        **runs,
+        **shared,
     )
-    few = Sample(*train).in_turn()[:NUM_DIAGNOSTIC_IMAGES]
+    few = Sample(*train).in_turn()[: max(NUM_DIAGNOSTIC_IMAGES, 2 * train[1].max() + 2)]
     draws = {"num_draws": settings["num_draws"], **shared}
     return {
         "curves": curves,

@@ -60,10 +60,14 @@ def test_zero_phase_filters_equal_their_half_turn(size, preset):
     np.testing.assert_allclose(kernel, kernel[::-1, ::-1], atol=1e-5)
 
 
-def test_default_filters_have_equal_norms_and_most_sum_to_zero():
-    kernel = kg.GaborPrior().sample((5, 5, 1, 64), seed=0).reshape(25, 64)
-    np.testing.assert_allclose(np.sum(kernel**2, axis=0), 2, rtol=1e-4)
-    sums = kernel.sum(axis=0)
+def test_default_norms_fall_with_the_wavelength_and_most_filters_sum_to_zero():
+    prior = kg.GaborPrior()
+    kernel = prior.sample((5, 5, 1, 64), seed=0).reshape(25, 64)
+    wavelengths = prior.sampler((5, 5, 1, 64)).latents(np.random.default_rng(0))["wavelength"]
+    norms = np.linalg.norm(kernel, axis=0)
+    assert np.mean(norms**2) == pytest.approx(2, rel=1e-4)
+    assert np.ptp(norms * wavelengths) < 1e-3
+    sums = kernel.sum(axis=0) / norms
     assert np.mean(np.abs(sums) < 1e-3) > 0.6
     assert sums.min() < -3 < 3 < sums.max()
 
@@ -105,7 +109,7 @@ def test_density_prefers_its_draws_to_their_shuffles(preset, channels):
 
 
 def test_fit_finds_the_prior_behind_noisy_filters():
-    truth = kg.GaborPrior(wavelength=(3, 4), sigma=(1.0, 1.3), noise=0.05, scale=5.0)
+    truth = kg.GaborPrior(wavelength=(3, 4), sigma=(1.0, 1.3), noise=0.05, scale=5.0, falloff=0)
     kernel, held_out = (truth.sample((5, 5, 1, 30), seed=seed) for seed in (0, 1))
     dead = np.zeros((5, 5, 1, 3))
     prior = kg.GaborPrior.fit([kernel, dead])

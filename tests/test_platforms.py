@@ -73,7 +73,8 @@ hits = np.mean(np.argmax(model(x), axis=1) == y)
 def step(x, y):
     with tf.GradientTape() as tape:
         losses = keras.losses.sparse_categorical_crossentropy(y, model(x, training=True), True)
-        loss = tf.nn.compute_average_loss(losses) + tf.nn.scale_regularization_loss(sum(model.losses))
+        loss = tf.nn.compute_average_loss(losses)
+        loss += tf.nn.scale_regularization_loss(sum(model.losses))
     model.optimizer.apply(tape.gradient(loss, model.trainable_variables))
 
 tf.function(lambda: strategy.run(step, (x[shard][:32], y[shard][:32])))()
@@ -149,7 +150,8 @@ def test_exports_run_without_the_package(tmp_path):
         lite.allocate_tensors()
         lite.set_tensor(lite.get_input_details()[0]["index"], x)
         lite.invoke()
-        print(np.abs([saved.serve(x) - y, lite.get_tensor(lite.get_output_details()[0]["index"]) - y]).max())
+        output = lite.get_tensor(lite.get_output_details()[0]["index"])
+        print(np.abs([saved.serve(x) - y, output - y]).max())
         """,
         tmp_path,
     )

@@ -86,7 +86,9 @@ def test_dense_on_flattened_images_gets_local_fields():
     kg.initialize(model)
     for kernel in (bare, value(model.layers[1].kernel)):
         assert np.mean(kernel**2) == pytest.approx(2 / 784, rel=1e-3)
-        assert (np.sort(kernel**2, axis=0)[-200:].sum(axis=0) > 1.9).all()
+        assert (
+            np.sort(kernel**2, axis=0)[-200:].sum(axis=0) > 0.95 * np.sum(kernel**2, axis=0)
+        ).all()
         assert np.ptp(np.abs(kernel).argmax(axis=0) // 28) > 20
 
 

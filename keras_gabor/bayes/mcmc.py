@@ -92,7 +92,7 @@ def _run(
             moments = moments.update(position)
             yield position, diverged
         if begin:  # The first window is spent finding the posterior.
-            # Within chains, since they may sit in different modes; and shrunk, since they are short.
+            # Within chains, since they may sit in different modes; shrunk, since they are short.
             variance, trust = moments.variance().numpy().mean(axis=0), (end - begin) * len(position)
             ratio = np.log(variance / scale**2 + 1e-12)
             scale = scale * np.exp((ratio - ratio.mean()) * trust / (trust + 20) / 2)

@@ -12,7 +12,7 @@ BLOCK = 2048
 
 
 def _worst(draws: np.ndarray) -> tuple[float, float]:
-    """The highest split R-hat and the lowest effective sample size, of `(chains, draws, values)`."""
+    """The worst split R-hat and effective sample size, of `(chains, draws, values)`."""
     half = draws.shape[1] // 2
     r_hats, sizes = [], []
     for start in range(0, draws.shape[2], BLOCK):
@@ -38,8 +38,8 @@ def mixing_report(draws: np.ndarray, outputs: np.ndarray, divergences: int) -> d
     least = MIN_EFFECTIVE_PER_CHAIN * len(draws)
     mixed = r_hat < MAX_R_HAT and size >= least and not divergences
     summary = (
-        f"The chains have {'' if mixed else 'not '}mixed: R-hat is up to {r_hat:.2f}, the effective "
-        f"sample size is at least {size:.0f}, and {divergences} paths diverged."
+        f"The chains have {'' if mixed else 'not '}mixed: R-hat is up to {r_hat:.2f}, the "
+        f"effective sample size is at least {size:.0f}, and {divergences} paths diverged."
     )
     if not mixed:
         summary += (

@@ -93,7 +93,7 @@ class Posterior:
         return concatenate([self._means(p).mean(axis=0) for p, _ in self._by_batch(x, None)])
 
     def uncertainty(self, x: Any) -> dict[str, np.ndarray]:
-        """Return each example's `"total"` uncertainty, and its `"aleatoric"` and `"epistemic"` parts.
+        """Return each example's `"total"` uncertainty, with `"aleatoric"` and `"epistemic"`.
 
         They are entropies in nats, or in regression variances summed over the outputs.
         """
@@ -160,7 +160,7 @@ class Posterior:
         return [places[id(variable)] for variable in self._weights.variables.values()]
 
     def save(self, path: str | Path) -> None:
-        """Write one zip file, of a `.keras` model, the draws as `.npy`, and JSON. It has no pickle."""
+        """Write one zip file, of a `.keras` model, the draws as `.npy`, and JSON. No pickle."""
         settings = {
             "format": FORMAT,
             "weights": dict(zip(self._weights.variables, self._places(), strict=True)),

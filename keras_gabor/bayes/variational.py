@@ -104,7 +104,7 @@ def fit_variational(
     start = weights.join([to_numpy(variable) for variable in weights.variables.values()])
     surrogate = _Surrogate(start, problem.scale(), rank, random)
     falling = keras.optimizers.schedules.PolynomialDecay(2 * learning_rate, num_steps, 0.0)
-    optimizer = keras.optimizers.Adam(
+    optimizer: Any = keras.optimizers.Adam(
         lambda: tf.minimum(falling(optimizer.iterations), learning_rate)
     )
     optimizer.build(surrogate.variables)

@@ -68,7 +68,7 @@ def _pixels(path: Path, shape: Shape) -> np.ndarray | None:
         return None
     if image.has_transparency_data and shape[2] != 4:  # Hidden pixels may hold anything.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert(MODES[shape[2]]).resize(shape[1::-1], Image.Resampling.BILINEAR)
+    image = image.convert(MODES[shape[2]]).resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(shape)
 
 
@@ -94,7 +94,7 @@ def _read(classes: dict[str, list[Path]], names: list[str], shape: Shape) -> Spl
 
 
 def read_folders(root: Path, image_shape: Shape | None) -> list[Split]:
-    """Return the one or two splits under `root`. Classes are numbered in the order of their names."""
+    """Return the one or two splits under `root`. Classes are numbered in order of name."""
     classes = _classes(root)
     folders = {name.lower(): root / name for name in classes}
     splits = [classes]
@@ -102,8 +102,8 @@ def read_folders(root: Path, image_shape: Shape | None) -> list[Split]:
         tests = [n for n in ("test", "testing", "val", "valid", "validation") if n in folders]
         labelled = [split for name in tests if (split := _classes(folders[name]))]
         splits = [_classes(folders[train]), *labelled[:1]]
-    if len(classes) == 1 and len(splits[0]) == 1 and _classes(*folders.values()):
-        return read_folders(*folders.values(), image_shape)  # An archive's own top folder.
+    if len(classes) == 1 and len(splits[0]) == 1 and _classes(top := root / min(classes)):
+        return read_folders(top, image_shape)  # An archive's own top folder.
     # Keras numbers class folders in this order too, so a model's outputs match.
     names = sorted(splits[0])
     if len(names) < 2:

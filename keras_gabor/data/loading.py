@@ -81,8 +81,8 @@ def load(path: str | Path, image_shape: Shape | None = None) -> tuple[Split, Spl
     labels = np.concatenate([y for _, y in splits])
     if labels.dtype.kind in "SU":
         labels = np.unique(labels.ravel(), return_inverse=True)[1]
-    labels = np.split(read_labels(labels)[0], [len(images[0])])
-    splits = list(zip(images, labels, strict=False))
+    parts = np.split(read_labels(labels)[0], [len(images[0])])
+    splits = list(zip(images, parts, strict=False))
     train, test = splits if len(splits) == 2 else _hold_out(*splits[0])
     return train, test
 

@@ -86,17 +86,18 @@ def activation_correlation(
     stream = draws.per_example(lambda logits: logits[:, 0], num_draws, seed, verbose)
     num_blocks = math.ceil(num_draws / np.clip(MAX_BLOCK_VALUES // len(labels), 50, MAX_BLOCK))
     shown = [np.flatnonzero(labels == c)[[0, -1]] for c in range(len(classes))]
-    terms, matrix, examples = [], np.zeros((len(classes),) * 2), []
+    terms, matrix = [], np.zeros((len(classes),) * 2)
     for index in range(num_blocks):
         logits = np.stack(list(itertools.islice(stream, (num_draws + index) // num_blocks)))
         block_terms, block_matrix = _block(logits, labels)
         terms.append(block_terms)
         matrix += block_matrix
-        examples = examples or [logits[:, shown]]
+        if not index:
+            examples = logits[:, shown]
     next(stream, None)  # Lets the progress bar finish.
     same, different = np.hstack(terms)
     pairs = np.outer(counts, counts) - np.diag(counts)
     matrix /= num_draws * np.where(pairs > 0, pairs, np.nan)
     return Correlation(
-        same - different, Estimate(same), Estimate(different), matrix, classes, examples[0]
+        same - different, Estimate(same), Estimate(different), matrix, classes, examples
     )

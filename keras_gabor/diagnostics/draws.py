@@ -1,6 +1,7 @@
 """Running many draws from a prior through one compiled forward pass."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +25,7 @@ from keras_gabor.seeds import Seed, make_generator
 MAX_STREAM_EXAMPLES = 10_000
 MAX_STREAM_VALUES = 2**27
 MAX_BATCH_ACTIVATIONS = 2**25
+SMALL_NETWORK = 2**14  # Activations for each example.
 MAX_RESIDENT_VALUES = 2**23  # Inputs up to this size stay on the device.
 
 
@@ -43,7 +45,7 @@ class Draws:
         self.structure, inputs, self._targets = read_examples(model, x, y)
         self.sample = Sample(inputs)
         self.priors = assign_priors(self.structure, priors)
-        starts = {id(w): value for w, value in fixed_starts(self.structure, priors, self.priors)}
+        starts = {id(w): value for w, value in fixed_starts(model, priors, self.priors)}
         drawn = {id(slot.kernel) for slot in self.priors}
         self._fixed = [weight for weight in model.weights if id(weight) not in drawn]
         self._values = [ops.convert_to_tensor(starts.get(id(w), w), w.dtype) for w in self._fixed]
@@ -57,13 +59,22 @@ class Draws:
             raise ValueError(f"Expected two or more classes. Received only the label {classes[0]}.")
         return classes, places
 
-    def _batches(self) -> list[np.ndarray]:
-        count = len(self.sample)
-        size = int(np.clip(MAX_BATCH_ACTIVATIONS // self.structure.activation_size, 16, 2000))
+    def _groups(self) -> list[list[np.ndarray]]:
+        """The rows of each batch, grouped by the compiled call that takes them."""
+        count, activations = len(self.sample), self.structure.activation_size
+        size = int(np.clip(MAX_BATCH_ACTIVATIONS // activations, 16, 500))
         # Batch norm must not see a batch of one class.
-        shuffle = bool(batch_norms(self.structure.model)) and count > size
-        order = np.random.default_rng(0).permutation(count) if shuffle else np.arange(count)
-        return [np.sort(rows) for rows in np.array_split(order, math.ceil(count / size))]
+        norms = batch_norms(self.structure.model)
+        order = np.random.default_rng(0).permutation(count) if norms else np.arange(count)
+        # A small network runs faster on batches that fit the cache, several to a call.
+        split = activations < SMALL_NETWORK and not norms
+        return [
+            [
+                np.sort(rows)
+                for rows in np.array_split(group, math.ceil(len(group) / 125) if split else 1)
+            ]
+            for group in np.array_split(order, math.ceil(count / size))
+        ]
 
     def run(
         self,
@@ -81,20 +92,23 @@ class Draws:
         ends = np.cumsum([0, *(math.prod(kernel.shape) for kernel in kernels)]).tolist()
 
         @compiled
-        def forward(flat: Tensor, fixed: list[Tensor], x: Any) -> Tensor:
+        def forward(flat: Tensor, fixed: list[Tensor], inputs: list[Any]) -> Tensor:
             drawn = [
                 ops.reshape(flat[ends[i] : ends[i + 1]], k.shape) for i, k in enumerate(kernels)
             ]
             drawn = [ops.cast(value, k.dtype) for value, k in zip(drawn, kernels, strict=True)]
             state = zip([*kernels, *self._fixed], [*drawn, *fixed], strict=True)
             with keras.StatelessScope(list(state)):
-                return measure(lambda hooks: run(model, x, hooks, batch_statistics=True))
+                calls = (functools.partial(run, model, x, batch_statistics=True) for x in inputs)
+                return [measure(call) for call in calls]
 
-        parts = self._batches()
+        def load(group: list[np.ndarray]) -> list[Any]:
+            return [as_tensors(self.sample[rows].x) for rows in group]
+
+        groups = self._groups()
+        parts = [rows for group in groups for rows in group]
         size = sum(array.size for array in keras.tree.flatten(self.sample.x))
-        resident = [
-            as_tensors(self.sample[rows].x) for rows in parts if size <= MAX_RESIDENT_VALUES
-        ]
+        resident = [load(group) for group in groups if size <= MAX_RESIDENT_VALUES]
 
         def one_draw(random: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
             draws = [
@@ -102,8 +116,8 @@ class Draws:
                 for slot, prior in self.priors.items()
             ]
             flat = ops.convert_to_tensor(np.concatenate(draws))
-            inputs = resident or (as_tensors(self.sample[rows].x) for rows in parts)
-            results = (ops.convert_to_numpy(forward(flat, self._values, x)) for x in inputs)
+            calls = (forward(flat, self._values, x) for x in resident or map(load, groups))
+            results = (ops.convert_to_numpy(result) for call in calls for result in call)
             return list(zip(parts, results, strict=True))
 
         def all_draws() -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
@@ -128,7 +142,7 @@ class Draws:
         seed: Seed,
         verbose: bool | None,
     ) -> Iterator[np.ndarray]:
-        """For each draw, yield one number for each example, which `select` takes from the logits."""
+        """For each draw, yield the number that `select` takes from each example's logits."""
 
         def measure(call_model: Callable[..., Any]) -> Tensor:
             logits = self.structure.logits(call_model)

@@ -81,7 +81,8 @@ def cappa(
     count = len(classes)
     if count > max(draws.structure.num_outputs, 2):
         raise ValueError(
-            f"The labels have {count} classes, but the model has {draws.structure.num_outputs} outputs."
+            f"The labels have {count} classes, but the model has "
+            f"{draws.structure.num_outputs} outputs."
         )
     values = []
     for predicted in draws.per_example(lambda z: decide(z[:, :count]), num_draws, seed, verbose):

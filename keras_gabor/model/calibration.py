@@ -3,6 +3,7 @@
 Each hook sets its layer's weights just before the layer runs, so the next layer sees the result.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -50,12 +51,13 @@ def _set_moving_statistics(layer: Any, call: Callable[..., Any], inputs: Tensor,
     return outputs
 
 
+@dataclasses.dataclass
 class _Calibration:
-    def __init__(
-        self, plan: Plan, sample: Sample, priors: dict[Slot, Prior], random: np.random.Generator
-    ) -> None:
-        self.plan, self.labels, self.priors, self.random = plan, sample.labels, priors, random
-        self.target = 1.0
+    plan: Plan
+    labels: np.ndarray | None
+    priors: dict[Slot, Prior]
+    random: np.random.Generator
+    target: float  # The deviation of each fitted layer's output.
 
     def once(self, slot: Slot, fit: Callable[..., None]) -> tuple[Any, Hook]:
         pending = [fit]  # A shared layer is fitted at its first call.
@@ -80,21 +82,23 @@ class _Calibration:
     def stem(self, slot: Slot, maps: np.ndarray, respond: Callable[[], np.ndarray]) -> None:
         """Give each filter's output a mean of zero and an equal deviation, and decorrelate them."""
         # Tiny weights would not survive the optimizer's first steps, so raw pixels stay large.
-        self.target = max(1.0, float(maps.std()))
-        outputs = respond()
+        self.target *= max(1.0, float(maps.std()))
+        kernel = read_kernel(slot.layer)
+        norms = np.linalg.norm(kernel.reshape(-1, kernel.shape[-1]), axis=0) + 1e-20
+        kernel, outputs = kernel / norms, respond() / norms
         deviations = outputs.std(axis=0)
         if not deviations.max() > 1e-6 * np.abs(outputs).max():
             raise ValueError(f"The input of {slot.name!r} is the same everywhere. Check `x`.")
         # The floor spares a colour filter on grey images from amplifying rounding errors.
         gains = 1 / np.maximum(deviations, 0.1 * np.sqrt(np.mean(deviations**2)))
-        kernel, means = read_kernel(slot.layer) * gains, outputs.mean(axis=0) * gains
+        kernel, means = kernel * gains, outputs.mean(axis=0) * gains
         if self.plan.decorrelate and slot.is_plain:
             mixing = decorrelate(covariance(outputs * gains))
             kernel, means = kernel @ mixing, means @ mixing
         kernel = self.target * kernel
         self._set(slot, kernel, self.target * means)
         scales = np.sum(kernel.reshape(-1, len(gains)) ** 2, axis=0)
-        self.priors[slot] = self.priors[slot].replace(scale=scales)
+        self.priors[slot] = self.priors[slot].replace(scale=scales, falloff=0)
 
     def hidden(self, slot: Slot, maps: np.ndarray, respond: Callable[[], np.ndarray]) -> None:
         assert self.labels is not None
@@ -121,8 +125,10 @@ def calibrate(
 
     Call it inside a `keras.StatelessScope`, with the biases at zero.
     """
+    # Small features make a large head, which an optimizer's fixed steps overfit more slowly.
+    target = 1.0 if sample.labels is None else float(np.clip(np.sqrt(len(sample) / 8000), 0.4, 1))
     sample = sample[: batch_size(structure)]
-    steps = _Calibration(plan, sample, priors, random)
+    steps = _Calibration(plan, sample.labels, priors, random, target)
     hooks = [(layer, _set_moving_statistics) for layer in batch_norms(structure.model)]
     slots = [slot for slot in structure.called if slot in priors and slot.caller is slot.layer]
     stems = [slot for slot in slots if isinstance(priors[slot], GaborPrior)]

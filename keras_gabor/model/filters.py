@@ -32,7 +32,8 @@ def _patches(layer: Any, maps: np.ndarray, random: np.random.Generator) -> np.nd
     axes: Any = tuple(range(1, 1 + len(spans)))
     windows = sliding_window_view(np.pad(maps, [(0, 0), *margins, (0, 0)]), spans, axes)
     windows = np.moveaxis(windows, len(spans) + 1, -1)
-    windows = windows[(..., *(slice(None, None, d) for d in layer.dilation_rate), slice(None))]
+    taps: Any = (..., *(slice(None, None, d) for d in layer.dilation_rate), slice(None))
+    windows = windows[taps]
     places = windows.shape[: len(spans) + 1]
     chosen = random.choice(math.prod(places), min(math.prod(places), MAX_PATCHES), replace=False)
     return windows[np.unravel_index(np.sort(chosen), places)].reshape(len(chosen), -1)

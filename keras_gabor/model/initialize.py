@@ -11,7 +11,7 @@ from keras_gabor.model.calibration import batch_size, calibrate
 from keras_gabor.model.head import fit_head, read_head_sample
 from keras_gabor.model.plans import Plan, Priors, as_plan, assign_priors, bias_start, fixed_starts
 from keras_gabor.model.reading import Sample, batches, peek, read_first
-from keras_gabor.model.slots import Slot, find_slots
+from keras_gabor.model.slots import Kernels, Slot
 from keras_gabor.model.structure import Structure
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.kernels import sample_kernel
@@ -53,7 +53,7 @@ def initialize(
 
     Args:
         model: A Sequential, Functional or subclassed model.
-        x: Inputs as `fit` would get them: arrays, or a data set of batches. A bounded sample is read.
+        x: Inputs as `fit` would get them: arrays, or a data set of batches. Only a part is read.
         y: Class labels, if `x` is an array: integers, a column or one-hot rows.
         priors: `"gabor"`, `"paper"`, `"he"` or `"glorot"`; or a mapping from layer name to prior,
             which draws those layers alone.
@@ -71,22 +71,21 @@ def initialize(
         >>> [type(prior).__name__ for prior in priors.values()]
         ['GaborPrior', 'FeatureSpecificPrior']
     """
-    find_slots(model)  # An unbuilt model is refused before any data is read.
-    plan = as_plan(priors) or Plan()
-    example = labels = None
+    kernels, plan = Kernels(model), as_plan(priors) or Plan()
+    structure = head_slot = sample = None
     if x is not None or y is not None:
         example, labels, source = peek(batches(model, x, y))
-    structure = Structure(model, example)
-    chosen = assign_priors(structure, priors, stem)
+        structure = Structure(model, example)
+    chosen = assign_priors(structure or kernels, priors, stem)
     anchor = next(iter(chosen)).kernel
-
-    head_slot = sample = None
-    if plan.head and labels is not None and head is not False:
+    if structure and plan.head and labels is not None and head is not False:
         head_slot = structure.head(head)
-        sample = read_head_sample(source, example, *head_slot.shape[-2:], plan.head)
-    elif example is not None:
-        sample = Sample(read_first(source, batch_size(structure))[0])
-    sample = sample and _pooled(sample, anchor)
+        num_features, num_outputs = head_slot.shape[-2:]
+        sample = _pooled(
+            read_head_sample(source, example, num_features, num_outputs, plan.head), anchor
+        )
+    elif structure:
+        sample = _pooled(Sample(read_first(source, batch_size(structure))[0]), anchor)
     # Workers must agree, so all take the first one's seed and, at the end, its weights.
     shared_seed = gather_workers(make_generator(seed).integers(2**52, size=1), anchor)[0]
     random = np.random.default_rng(shared_seed)
@@ -95,9 +94,9 @@ def initialize(
     with keras.StatelessScope() as scope:
         for slot, prior in chosen.items():
             _draw(slot, prior, random)
-        for weight, value in fixed_starts(structure, priors, chosen):
+        for weight, value in fixed_starts(model, priors, chosen):
             weight.assign(value)
-        if sample is not None and (plan.stem or plan.head or as_plan(priors) is None):
+        if structure and sample and (plan.stem or plan.head or as_plan(priors) is None):
             calibrate(structure, plan, chosen, sample, random)
             if plan.head and head_slot in chosen:
                 chosen[head_slot] = fit_head(structure, head_slot, sample, plan.head)

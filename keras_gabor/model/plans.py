@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gabor.backend import Tensor
 from keras_gabor.checks import invalid
-from keras_gabor.model.slots import Slot, named_layers
+from keras_gabor.model.slots import Kernels, Slot, named_layers
 from keras_gabor.model.structure import Structure
 from keras_gabor.priors.base import Prior, as_prior
 from keras_gabor.priors.configs import is_tfp_distribution
@@ -60,18 +60,19 @@ def as_plan(priors: Priors) -> Plan | None:
     return plan
 
 
-def assign_priors(structure: Structure, priors: Priors, stem: Any = None) -> dict[Slot, Prior]:
+def assign_priors(kernels: Kernels, priors: Priors, stem: Any = None) -> dict[Slot, Prior]:
     """Return the prior of each chosen kernel, before any data is seen."""
     chosen: dict[Slot, Prior] = {}
     plan = as_plan(priors)
     if plan is not None:
-        chosen = {slot: plan.rest for slot in structure.slots.values() if slot.trainable}
-        if plan.stem is not None:
+        chosen = {slot: plan.rest for slot in kernels.slots.values() if slot.trainable}
+        if plan.stem is not None:  # Only this needs the model to be run.
+            structure = kernels if isinstance(kernels, Structure) else Structure(kernels.model)
             for slot in structure.stems(stem):
                 chosen[slot] = plan.stem.replace(image_shape=structure.image_shape(slot))
     elif isinstance(priors, Mapping):
         for name, prior in priors.items():
-            slot = structure.slot(name)
+            slot = kernels.slot(name)
             if not slot.trainable:
                 raise ValueError(
                     f"The kernel of {slot.name!r} is frozen, quantized or under LoRA, so a prior "
@@ -83,7 +84,7 @@ def assign_priors(structure: Structure, priors: Priors, stem: Any = None) -> dic
     if not chosen:
         raise ValueError("No trainable Dense or convolution kernel was chosen to take a prior.")
     # In the model's order, so that a draw does not depend on the mapping's.
-    return {slot: chosen[slot] for slot in structure.slots.values() if slot in chosen}
+    return {slot: chosen[slot] for slot in kernels.slots.values() if slot in chosen}
 
 
 def bias_start(slot: Slot, prior: Prior) -> np.ndarray:
@@ -101,7 +102,7 @@ def bias_prior(slot: Slot, prior: Prior) -> Prior:
 
 
 def fixed_starts(
-    structure: Structure, priors: Priors, chosen: dict[Slot, Prior]
+    model: Any, priors: Priors, chosen: dict[Slot, Prior]
 ) -> Iterator[tuple[Any, Tensor]]:
     """Yield the starts that are not random: biases and, under a plan, normalization weights."""
     for slot, prior in chosen.items():
@@ -109,7 +110,7 @@ def fixed_starts(
             yield slot.bias, bias_start(slot, prior)
     if as_plan(priors) is None:
         return
-    for layer, _ in named_layers(structure.model).values():
+    for layer, _ in named_layers(model).values():
         for name in ("gamma", "beta", "moving_mean", "moving_variance"):
             weight, start = getattr(layer, name, None), getattr(layer, f"{name}_initializer", None)
             if layer.trainable and weight is not None and start is not None:

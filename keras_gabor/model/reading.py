@@ -35,7 +35,7 @@ class Sample:
         return Sample(take(self.x, rows), labels, self.counts)
 
     def in_turn(self, quota: int = PATIENCE) -> "Sample":
-        """Keep `quota` of each class, and take the classes in turn: any leading part is balanced."""
+        """Keep `quota` of each class, with the classes in turn: any leading part is balanced."""
         assert self.labels is not None
         places = _places(self.labels)
         order = np.lexsort((self.labels, places))
@@ -122,7 +122,8 @@ def batches(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
     for item in x:
         # A PyTorch loader yields its pairs as lists.
         item = tuple(item) if isinstance(item, list) and len(item) > num_inputs else item
-        yield _as_batch(*keras.utils.unpack_x_y_sample_weight(item)[:2], num_inputs)
+        inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(item)
+        yield _as_batch(inputs, targets, num_inputs)
         empty = False
     if empty:
         raise ValueError("The data set is empty.")
@@ -174,7 +175,7 @@ def read_all(source: Iterator[tuple[Any, Any]]) -> tuple[Any, Any]:
     x, y = read_first(source, limit + 1)
     if length(x) > limit:
         raise ValueError(
-            f"This call holds all of the data in memory, and is limited to {limit:,} such examples. "
+            f"This call holds all the data in memory, and is limited to {limit:,} such examples. "
             "Pass fewer, or drop the `repeat()` of an endless data set."
         )
     return x, y

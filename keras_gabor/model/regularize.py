@@ -7,8 +7,7 @@ import keras
 
 from keras_gabor.checks import check_count, check_number
 from keras_gabor.model.plans import Priors, assign_priors, bias_prior
-from keras_gabor.model.slots import Slot, named_layers
-from keras_gabor.model.structure import Structure
+from keras_gabor.model.slots import Kernels, Slot, named_layers
 from keras_gabor.regularizers import PriorRegularizer
 
 DEFAULT_TEMPERATURE = 0.1
@@ -68,7 +67,7 @@ def regularize(
     strength = check_number("temperature", temperature, 0) / check_count(
         "num_examples", num_examples
     )
-    chosen = assign_priors(Structure(model), priors)
+    chosen = assign_priors(Kernels(model), priors)
     if saveable:
         _check_saved(model, list(chosen))
     changes = []

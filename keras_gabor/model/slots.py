@@ -103,8 +103,7 @@ def _slots(name: str, layer: Any, caller: Any) -> Iterator[Slot]:
             yield slot(name, kernel, bias, "kernel", layout_of(layer))
 
 
-def find_slots(model: Any) -> dict[str, Slot]:
-    """Map names to the model's Dense and convolution kernels."""
+def _find_slots(model: Any) -> dict[str, Slot]:
     if not isinstance(model, keras.layers.Layer):
         raise ValueError(f"Expected a Keras model. Received: {type(model).__name__}")
     named = named_layers(model)
@@ -120,3 +119,19 @@ def find_slots(model: Any) -> dict[str, Slot]:
             "`keras.Input`, or call it once on a batch."
         )
     return slots
+
+
+class Kernels:
+    """A built model's Dense and convolution kernels, by name."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.slots = model, _find_slots(model)
+
+    def slot(self, name: Any) -> Slot:
+        name = getattr(name, "name", name)
+        if name not in self.slots:
+            raise ValueError(
+                f"The model has no Dense or convolution kernel named {name!r}. It has: "
+                f"{', '.join(list(self.slots)[:20])}{', ...' * (len(self.slots) > 20)}"
+            )
+        return self.slots[name]

@@ -16,7 +16,7 @@ from keras import layers, ops, tree
 
 from keras_gabor.backend import Shape, Tensor, dtype_of, eager, to_numpy, widen
 from keras_gabor.model.hooks import leaves, linear_call, run
-from keras_gabor.model.slots import LOOPS, Slot, find_slots
+from keras_gabor.model.slots import LOOPS, Kernels, Slot
 
 UNKNOWN_SIZE = {4: 96}  # By rank. The largest least size among `keras.applications` is 75.
 
@@ -93,11 +93,11 @@ def _same(first: np.ndarray, second: np.ndarray, tolerance: float = 0.0) -> bool
     )
 
 
-class Structure:
+class Structure(Kernels):
     """What a model's kernels are for. `x` is a batch of inputs, if there is one to hand."""
 
     def __init__(self, model: Any, x: Any = None) -> None:
-        self.model, self.slots = model, find_slots(model)
+        super().__init__(model)
         x = _example(model) if x is None else tree.map_structure(lambda a: a[:1], x)
         self.example = x = tree.map_structure(ops.convert_to_tensor, x)
         first = _trace(model, x, 0, {})
@@ -135,23 +135,14 @@ class Structure:
                 self._logit_layer = self._heads[0].layer
 
     def unflattened(self, slot: Slot | None, size: int) -> Shape:
-        """The shape that a layer's `size` inputs, or else the model's outputs, had before Flatten."""
-        shape = self._flattened.get(slot and id(slot.caller), ())
+        """The shape of a layer's `size` inputs, or else the model's outputs, before Flatten."""
+        shape = self._flattened.get(id(slot.caller) if slot else None, ())
         return shape if shape and math.prod(shape) == size else (size,)
 
     def image_shape(self, slot: Slot) -> Shape | None:
         """The image that a Dense stem sees flattened, if it does."""
         image = self.unflattened(slot, slot.shape[0]) if len(slot.shape) == 2 else ()
         return image if len(image) in (2, 3) and min(image[:2]) >= 8 else None
-
-    def slot(self, name: Any) -> Slot:
-        name = getattr(name, "name", name)
-        if name not in self.slots:
-            raise ValueError(
-                f"The model has no Dense or convolution kernel named {name!r}. It has: "
-                f"{', '.join(list(self.slots)[:20])}{', ...' * (len(self.slots) > 20)}"
-            )
-        return self.slots[name]
 
     def stems(self, choice: Any = None) -> list[Slot]:
         """The trainable first layers. `choice` is a name, a list of names, or False for none."""

@@ -39,7 +39,7 @@ class Explanation:
 
 
 def _project(sampler: Sampler, values: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Fit the Gabor of these settings to a `(pixels, channels)` filter, and give its coefficients."""
+    """Fit the Gabor of these settings to a `(pixels, channels)` filter, with its coefficients."""
     latents = dict(zip(SCALARS, values[:4, None], strict=True))
     if len(values) > 4:
         latents["offset"] = values[4:, None]

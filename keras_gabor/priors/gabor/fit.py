@@ -79,7 +79,7 @@ def _best_kinds(
 def fit_prior(start: GaborPrior, kernels: Any) -> GaborPrior:
     """Alternate expectation maximization of the kinds with L-BFGS on the geometry."""
     kernel = _living_filters(kernels)
-    start = start.replace(scale=float(np.sum(kernel**2) / kernel.shape[-1]))
+    start = start.replace(falloff=0, scale=float(np.sum(kernel**2) / kernel.shape[-1]))
     filters = start.sampler(kernel.shape).standardize(np, kernel)
 
     def prepare(values: np.ndarray) -> tuple[Mixture, tuple[np.ndarray, ...]]:
@@ -118,7 +118,7 @@ def fit_prior(start: GaborPrior, kernels: Any) -> GaborPrior:
 
     prior = _with_geometry(start, values)
     colour = prior.colour
-    if 1 < kernel.shape[-2] and not prior.sampler(kernel.shape).free:
+    if kernel.shape[-2] > 1 and not prior.sampler(kernel.shape).free:
         sampler = prior.sampler(kernel.shape)
         coarse = colour.chance(np, sampler.components["wavelength"], sampler.width) / colour.share
         coloured = kinds[kinds[:, 2] > kinds[:, 1], 0].sum()

@@ -66,10 +66,10 @@ def gabor_filters(xp: Any, size: Shape, latents: Latents, lowpass: float = 0.0) 
     )
 
 
-def rescale(xp: Any, filters: Tensor, deviation: Tensor, equal_norms: bool) -> Tensor:
+def rescale(xp: Any, filters: Tensor, deviation: Tensor, per_filter: bool) -> Tensor:
     """Give each filter the root mean square `deviation`; or the layer that, and a mean of 0."""
-    axes = (-3, -2) if equal_norms else (-3, -2, -1)
-    if not equal_norms and math.prod(filters.shape[-3:]) > 1:
+    axes = (-3, -2) if per_filter else (-3, -2, -1)
+    if not per_filter and math.prod(filters.shape[-3:]) > 1:
         filters = filters - xp.mean(filters, axis=axes, keepdims=True)
     power = xp.mean(xp.square(filters), axis=axes, keepdims=True)
     return filters * (deviation / xp.sqrt(power + TINY))

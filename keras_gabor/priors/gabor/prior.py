@@ -31,7 +31,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lowpass": 0,
         "colour": GaborColour("gains", share=0.7, wavelength=0),
         "quasi_random": False,
-        "equal_norms": False,
+        "per_filter": False,
+        "falloff": 0,
     },
 }
 
@@ -61,7 +62,9 @@ class GaborPrior(Prior):
         colour: A `GaborColour`, or a dict of its arguments.
         noise: The deviation of noise added to each weight before rescaling, the paper's σ_g.
         quasi_random: Whether a layer's filters are spread evenly over the ranges.
-        equal_norms: Whether each filter is rescaled, or else the centred layer as a whole.
+        per_filter: Whether each filter is rescaled, or else the centred layer as a whole.
+        falloff: With `per_filter`, norms fall as the wavelength to this power. Images have most
+            of their power at long wavelengths, whose filters would otherwise drown the rest.
         scale: The variance times the fan-in: one number, or one for each filter.
         image_shape: For a Dense layer on flattened images, their `(height, width, channels)`.
         density: A `GaborDensity`, or a dict of its arguments.
@@ -87,13 +90,14 @@ class GaborPrior(Prior):
     colour: GaborColour = dataclasses.field(default_factory=GaborColour)
     noise: float = 0.0
     quasi_random: bool = True
-    equal_norms: bool = True
+    per_filter: bool = True
+    falloff: float = 1.0
     scale: float | tuple[float, ...] = 2.0
     image_shape: Shape | None = None
     density: GaborDensity = dataclasses.field(default_factory=GaborDensity)
 
     def __post_init__(self) -> None:
-        for name in ("log_wavelength", "quasi_random", "equal_norms"):
+        for name in ("log_wavelength", "quasi_random", "per_filter"):
             check_choice(name, getattr(self, name), [True, False])
         for name, kind in (("colour", GaborColour), ("density", GaborDensity)):
             value = getattr(self, name)
@@ -113,6 +117,7 @@ class GaborPrior(Prior):
             aspect=check_range("aspect", self.aspect, 0),
             offset=check_length("offset", self.offset, 0),
             lowpass=check_length("lowpass", self.lowpass, 0),
+            falloff=check_number("falloff", self.falloff, 0, 4),
             noise=check_number("noise", self.noise, 0),
             scale=tuple(scales) if np.ndim(self.scale) else scales[0],
         )

@@ -101,7 +101,12 @@ class Sampler:
         if noise is not None:
             filters = filters + noise
         deviation = xp.array(self.deviation, dtype_of(filters))
-        return rescale(xp, filters, deviation, self.prior.equal_norms)
+        if self.prior.falloff and self.prior.per_filter and not self.free:
+            gains = xp.exp(-self.prior.falloff * xp.log(latents["wavelength"]))[..., None, None, :]
+            deviation = (
+                deviation * gains / xp.sqrt(xp.mean(xp.square(gains), axis=-1, keepdims=True))
+            )
+        return rescale(xp, filters, deviation, self.prior.per_filter)
 
     def sample(self, random: np.random.Generator) -> np.ndarray:
         latents, noise = self.latents(random), None
@@ -153,7 +158,7 @@ class Sampler:
             return np.array(self.prior.density.kinds)
         chances, powers = self._colours()
         totals = powers.sum(axis=1, keepdims=True)
-        powers = powers / (totals if self.prior.equal_norms else chances @ totals)
+        powers = powers / (totals if self.prior.per_filter else chances @ totals)
         white = np.array([1, self.channels - 1]) / self.channels
         return np.array([
             [chance, *(1 - share) * power, *share * white]
