@@ -15,6 +15,15 @@ from keras_gabor.diagnostics import Correlation, Curves, Entropy, Scales
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.kernels import read_kernel
 
+__all__ = [
+    "correlation_matrix",
+    "correlation_scatter",
+    "curves",
+    "filter_fits",
+    "filters",
+    "prediction_histograms",
+    "scales",
+]
 MAX_FILTERS = 1024
 
 

@@ -72,7 +72,7 @@ def test_refuses_to_drop_the_users_own_penalty():
 def test_fit_reaches_the_closed_form_map(batch_size, regression):
     model, x, y, priors, mean, _ = regression
     kg.regularize(model, priors, num_examples=len(x), temperature=1)
-    epochs = 20 if batch_size == 8 else 40
+    epochs = 50
     rate = keras.optimizers.schedules.CosineDecay(
         0.05 if batch_size == 8 else 0.5, epochs * 128 // batch_size
     )

@@ -119,8 +119,9 @@ def fit_variational(
         return loss
 
     def steps(rows: Tensor, seeds: Tensor) -> Tensor:
+        body = tf.autograph.experimental.do_not_convert(lambda row: step(*row))
         losses = tf.map_fn(
-            lambda row: step(*row),
+            body,
             (rows, seeds),
             fn_output_signature=tf.float32,
             parallel_iterations=1,

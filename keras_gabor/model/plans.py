@@ -69,7 +69,9 @@ def assign_priors(kernels: Kernels, priors: Priors, stem: Any = None) -> dict[Sl
         if plan.stem is not None:  # Only this needs the model to be run.
             structure = kernels if isinstance(kernels, Structure) else Structure(kernels.model)
             for slot in structure.stems(stem):
-                chosen[slot] = plan.stem.replace(image_shape=structure.image_shape(slot))
+                chosen[kernels.slots[slot.name]] = plan.stem.replace(
+                    image_shape=structure.image_shape(slot)
+                )
     elif isinstance(priors, Mapping):
         for name, prior in priors.items():
             slot = kernels.slot(name)

@@ -10,7 +10,7 @@ from keras_gabor.model.plans import Priors, assign_priors, bias_prior
 from keras_gabor.model.slots import Kernels, Slot, named_layers
 from keras_gabor.regularizers import PriorRegularizer
 
-DEFAULT_TEMPERATURE = 0.1
+DEFAULT_TEMPERATURE = 0.3
 
 
 def _saved_names(config: Any) -> Iterator[str]:
@@ -53,8 +53,8 @@ def regularize(
         model: A built model, compiled or not.
         priors: What `initialize` returned, a plan's name, or any mapping from layer name to prior.
         num_examples: The size of the training set.
-        temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That underfits
-            a CNN, so the default is lower.
+        temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That can
+            underfit, so the default is lower.
         overwrite: Whether to replace other regularizers, such as L2. Otherwise they are an error.
         saveable: Whether to refuse layers that a subclassed model would rebuild without penalties.
 

@@ -29,7 +29,8 @@ def map_batch(function: Callable[..., Tensor], values: list[Tensor], rank: int) 
     if count is not None and 0 < count <= 4:  # Few enough to unroll, which runs faster.
         results = tf.stack([function(*row) for row in zip(*map(tf.unstack, rows), strict=True)])
     else:
-        results = tf.map_fn(lambda row: function(*row), rows, fn_output_signature=tf.float32)
+        body = tf.autograph.experimental.do_not_convert(lambda row: function(*row))
+        results = tf.map_fn(body, rows, fn_output_signature=tf.float32)
     mapped = tf.reshape(results, tf.concat([batch, tf.shape(results)[1:]], 0))
     return tf.ensure_shape(mapped, [*values[0].shape[:num_axes], *results.shape[1:]])
 

@@ -163,7 +163,7 @@ class GaborPrior(Prior):
 
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         sampler = self.sampler(shape)
-        filters = xp.transpose(sampler.mixture.draw(sampler.count, random, xp))
+        filters = xp.transpose(sampler.mixture.draw(sampler.count, random, xp), (2, 1, 0))
         return xp.reshape(filters * xp.array(sampler.deviation, "float32"), shape)
 
     def energy(self, kernel: Tensor) -> Tensor:

@@ -173,4 +173,4 @@ class Sampler:
     def standardize(self, xp: Any, kernel: Tensor) -> Tensor:
         """Return `(filters, channels, pixels)` in units of the prior's deviation."""
         filters = xp.reshape(kernel, (self.num_pixels, self.channels, self.count))
-        return xp.transpose(filters * xp.array(1 / self.deviation, dtype_of(kernel)))
+        return xp.transpose(filters * xp.array(1 / self.deviation, dtype_of(kernel)), (2, 1, 0))
