@@ -45,10 +45,37 @@ def eager(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def outside_trace() -> contextlib.AbstractContextManager[Any]:
-    """Step out of `tf.function`, which is where a layer may first be built."""
+    """Step out of a trace, which is where a layer may first be built."""
     if keras.backend.backend() == "tensorflow":
         return importlib.import_module("tensorflow").init_scope()
+    if keras.backend.backend() == "jax":
+        return importlib.import_module("jax").ensure_compile_time_eval()
     return contextlib.nullcontext()
+
+
+def training_loop(model: keras.Model) -> Callable[[Any, Tensor], None]:
+    """Return a function that trains a compiled model on each of a stack of batches."""
+
+    def batch(stacks: Any, index: Any) -> Any:
+        return keras.tree.map_structure(lambda stack: stack[index], stacks)
+
+    def one_by_one(x: Any, y: Tensor) -> None:
+        for index in range(y.shape[0]):
+            model.train_on_batch(*batch((x, y), index))
+
+    if keras.backend.backend() != "tensorflow":
+        return one_by_one
+    # On TensorFlow, each `train_on_batch` costs more than a small network's step.
+    tf = importlib.import_module("tensorflow")
+
+    def in_graph(x: Any, y: Tensor) -> None:
+        def step(index: Tensor) -> list[Tensor]:
+            model.train_step(batch((x, y), index))
+            return [index + 1]
+
+        tf.while_loop(lambda index: index < tf.shape(y)[0], step, [0], parallel_iterations=1)
+
+    return tf.function(functools.partial(in_graph), autograph=False, reduce_retracing=True)
 
 
 def gather_workers(array: np.ndarray, variable: keras.Variable) -> np.ndarray:

@@ -138,8 +138,8 @@ def test_clone_model_repeats_only_seeded_filters(seed):
     "policy", ["float16", "bfloat16", "float64", "mixed_float16", "mixed_bfloat16"]
 )
 def test_every_dtype_policy(policy, fashion):
-    if policy == "float64" and keras.backend.backend() == "jax":
-        pytest.skip("JAX has no float64 by default")
+    if policy == "float64" and keras.backend.backend() != "tensorflow":
+        pytest.skip("Keras's own Conv2D has no float64 on this back end")
     options = {"dtype": policy, "kernel_regularizer": kg.GaborRegularizer()}
     stem = layers.Conv2D(4, 5, kernel_initializer=kg.GaborInitializer(), **options)
     model = stack(

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor, compiled
+from keras_gabor.backend import Tensor, compiled, training_loop
 from keras_gabor.checks import check_count, invalid
 from keras_gabor.diagnostics.draws import read_examples
 from keras_gabor.diagnostics.predictions import decide
@@ -19,11 +19,13 @@ from keras_gabor.model.calibration import batch_size as inference_batch_size
 from keras_gabor.model.hooks import hooked
 from keras_gabor.model.initialize import initialize
 from keras_gabor.model.plans import Priors
-from keras_gabor.model.reading import Sample, as_tensors, shuffled_batches
+from keras_gabor.model.reading import Sample, as_tensors, example_size, shuffled_batches
 from keras_gabor.model.structure import Structure
 from keras_gabor.priors.labels import read_labels
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
+
+MAX_STACK_VALUES = 2**21
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -83,6 +85,14 @@ def _trainer(structure: Structure) -> keras.Model:
     return trainer
 
 
+def _stacks(source: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    """Stack runs of equal batches, up to a size that bounds the memory."""
+    for (count, size), run in itertools.groupby(source, lambda b: (len(b[1]), example_size(b[0]))):
+        while chunk := list(itertools.islice(run, MAX_STACK_VALUES // (count * size) + 1)):  # noqa: B031
+            inputs, targets = zip(*chunk, strict=True)
+            yield as_tensors(keras.tree.map_structure(lambda *a: np.stack(a), *inputs)), targets
+
+
 def training_curves(
     model: Any,
     x: Any,
@@ -123,6 +133,7 @@ def training_curves(
     num_classes = max(structure.num_outputs, 2)
     test = Sample(inputs, read_labels(targets, num_classes)[0])
     trainer = _trainer(structure)
+    train = training_loop(trainer)
 
     @compiled
     def predict(values: list[Tensor], x: Any) -> Tensor:
@@ -145,9 +156,9 @@ def training_curves(
                 initialize(model, x, y, priors=priors, seed=start)
                 source = shuffled_batches(model, x, y, batch_size, order)
                 for count in np.diff(steps, prepend=0):
-                    for inputs, targets in itertools.islice(source, count):
-                        labels = read_labels(targets, num_classes)[0].astype("int32")
-                        trainer.train_on_batch(as_tensors(inputs), labels[:, None])
+                    for inputs, targets in _stacks(itertools.islice(source, count)):
+                        labels = read_labels(np.concatenate(targets), num_classes)[0]
+                        train(inputs, ops.array(labels.reshape(len(targets), -1, 1), "int32"))
                     yield accuracy()
 
     # Closed at once on an interrupt, so that the weights are back before it is seen.
