@@ -1,6 +1,7 @@
 """What the diagnostics return."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,10 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [plain(item) for item in value]
-    if isinstance(value, np.ndarray | float | np.floating):
-        return np.where(np.isfinite(value), np.asarray(value, object), np.array(None)).tolist()
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
     return value
 
 

@@ -57,7 +57,13 @@ class _Calibration:
     labels: np.ndarray | None
     priors: dict[Slot, Prior]
     random: np.random.Generator
-    target: float  # The deviation of each fitted layer's output.
+    base: float
+    input_scale: float = 1.0
+
+    @property
+    def target(self) -> float:
+        """The deviation of each fitted layer's output."""
+        return self.base * self.input_scale
 
     def once(self, slot: Slot, fit: Callable[..., None]) -> tuple[Any, Hook]:
         pending = [fit]  # A shared layer is fitted at its first call.
@@ -82,7 +88,7 @@ class _Calibration:
     def stem(self, slot: Slot, maps: np.ndarray, respond: Callable[[], np.ndarray]) -> None:
         """Give each filter's output a mean of zero and an equal deviation, and decorrelate them."""
         # Tiny weights would not survive the optimizer's first steps, so raw pixels stay large.
-        self.target *= max(1.0, float(maps.std()))
+        self.input_scale = max(1.0, float(maps.std()))
         kernel = read_kernel(slot.layer)
         norms = np.linalg.norm(kernel.reshape(-1, kernel.shape[-1]), axis=0) + 1e-20
         kernel, outputs = kernel / norms, respond() / norms
@@ -126,9 +132,9 @@ def calibrate(
     Call it inside a `keras.StatelessScope`, with the biases at zero.
     """
     # Small features make a large head, which an optimizer's fixed steps overfit more slowly.
-    target = 1.0 if sample.labels is None else float(np.clip(np.sqrt(len(sample) / 8000), 0.4, 1))
+    base = 1.0 if sample.labels is None else float(np.clip(np.sqrt(len(sample) / 8000), 0.4, 1))
     sample = sample[: batch_size(structure)]
-    steps = _Calibration(plan, sample.labels, priors, random, target)
+    steps = _Calibration(plan, sample.labels, priors, random, base)
     hooks = [(layer, _set_moving_statistics) for layer in batch_norms(structure.model)]
     slots = [slot for slot in structure.called if slot in priors and slot.caller is slot.layer]
     stems = [slot for slot in slots if isinstance(priors[slot], GaborPrior)]
