@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from keras_gabor.diagnostics import Correlation, Curves, Entropy, Scales
 from keras_gabor.priors.gabor.prior import GaborPrior
@@ -37,7 +38,8 @@ class Figure(figure.Figure):
 
 
 def _panels(rows: int, columns: int, size: tuple[float, float], **shared: Any) -> tuple[Any, Any]:
-    page = Figure(figsize=(columns * size[0], rows * size[1]), layout="constrained")
+    layout = ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.15)
+    page = Figure(figsize=(columns * size[0], rows * size[1]), layout=layout)
     return page, page.subplots(rows, columns, squeeze=False, **shared)
 
 
@@ -89,7 +91,7 @@ def filters(source: Any) -> Figure:
         >>> figure = kg.plot.filters(kg.GaborPrior().sample((7, 7, 3, 64), seed=0))
     """
     named = _named(source)
-    page, axes = _panels(1, len(named), (3.2, 3.4))
+    page, axes = _panels(1, len(named), (3.2, 3.6))
     for panel, (title, item) in zip(axes.flat, named.items(), strict=True):
         tiles = _tiles(read_kernel(item))
         _mosaic(panel, tiles, math.ceil(math.sqrt(len(tiles))), title)
@@ -101,7 +103,7 @@ def filter_fits(source: Any, prior: GaborPrior | None = None, num_filters: int =
     kernel = read_kernel(source)[..., :num_filters]
     fit = (prior or GaborPrior()).explain(kernel)
     count = kernel.shape[-1]
-    page, axes = _panels(math.ceil(count / 4), min(count, 4), (2.2, 1.3))
+    page, axes = _panels(math.ceil(count / 4), min(count, 4), (2.4, 1.5))
     for panel in axes.flat:
         panel.set_axis_off()
     for i, pair in enumerate(np.stack([_tiles(kernel), _tiles(fit.kernel)], axis=1)):

@@ -1,16 +1,34 @@
 """Have the chains mixed?"""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_gabor.priors.marginal import tfp
+from keras_gabor.priors.marginal import tf, tfp
 
 MAX_R_HAT = 1.1
 MIN_EFFECTIVE_PER_CHAIN = 10
 BLOCK = 2048
 
 
+@contextlib.contextmanager
+def _without_cast_warnings() -> Iterator[None]:
+    """TFP's autocorrelation logs one for each FFT, whose imaginary part is zero."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "imaginary part" not in record.getMessage()
+
+    tf.get_logger().addFilter(keep)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(keep)
+
+
+@_without_cast_warnings()
 def _worst(draws: np.ndarray) -> tuple[float, float]:
     """The worst split R-hat and effective sample size, of `(chains, draws, values)`."""
     half = draws.shape[1] // 2
