@@ -54,7 +54,12 @@ def outside_trace() -> contextlib.AbstractContextManager[Any]:
 
 
 def training_loop(model: keras.Model) -> Callable[[Any, Tensor], None]:
-    """Return a function that trains a compiled model on each of a stack of batches."""
+    """Return a function that trains a compiled model on each of a stack of batches.
+
+    Outside PyTorch, each `train_on_batch` would cost more than a small network's step.
+    """
+    name = keras.backend.backend()
+    module = importlib.import_module(name)
 
     def batch(stacks: Any, index: Any) -> Any:
         return keras.tree.map_structure(lambda stack: stack[index], stacks)
@@ -63,19 +68,30 @@ def training_loop(model: keras.Model) -> Callable[[Any, Tensor], None]:
         for index in range(y.shape[0]):
             model.train_on_batch(*batch((x, y), index))
 
-    if keras.backend.backend() != "tensorflow":
-        return one_by_one
-    # On TensorFlow, each `train_on_batch` costs more than a small network's step.
-    tf = importlib.import_module("tensorflow")
-
     def in_graph(x: Any, y: Tensor) -> None:
         def step(index: Tensor) -> list[Tensor]:
             model.train_step(batch((x, y), index))
             return [index + 1]
 
-        tf.while_loop(lambda index: index < tf.shape(y)[0], step, [0], parallel_iterations=1)
+        module.while_loop(lambda i: i < module.shape(y)[0], step, [0], parallel_iterations=1)
 
-    return tf.function(functools.partial(in_graph), autograph=False, reduce_retracing=True)
+    if name == "tensorflow":
+        return module.function(functools.partial(in_graph), autograph=False, reduce_retracing=True)
+    if name == "torch":
+        return one_by_one
+    # Not `lax.scan`: on a CPU, XLA's convolutions are far slower inside a loop.
+    advance = module.jit(lambda state, data, i: model.train_step(state, batch(data, i))[1])
+
+    def stateless(x: Any, y: Tensor) -> None:
+        weights = model.trainable_variables, model.non_trainable_variables
+        variables = (*weights, model.optimizer.variables, model.metrics_variables)
+        state = tuple([variable.value for variable in group] for group in variables)
+        for index in range(y.shape[0]):
+            state = advance(state, (x, y), index)
+        for variable, value in zip(*map(keras.tree.flatten, (variables, state)), strict=True):
+            variable.assign(value)
+
+    return stateless
 
 
 def gather_workers(array: np.ndarray, variable: keras.Variable) -> np.ndarray:
