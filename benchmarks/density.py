@@ -24,8 +24,9 @@ def scores(prior: kg.GaborPrior, kernel: np.ndarray) -> np.ndarray:
 
 def auc(preset: str, size: int, channels: int) -> float:
     prior, shape = kg.GaborPrior.from_preset(preset), (size, size, channels, 300)
-    draws, noise = prior.sample(shape, seed=0), kg.VarianceScalingPrior().sample(shape, seed=1)
-    noise *= np.sqrt(np.sum(draws**2, axis=(0, 1, 2)) / np.sum(noise**2, axis=(0, 1, 2)))
+    kernels = prior.sample(shape, seed=0), kg.VarianceScalingPrior().sample(shape, seed=1)
+    # One norm for all: any density ranks a small enough filter above a large one.
+    draws, noise = (k / np.sqrt(np.sum(k**2, axis=(0, 1, 2)) / 2) for k in kernels)
     return float(stats.mannwhitneyu(scores(prior, draws), scores(prior, noise)).statistic / 300**2)
 
 

@@ -9,12 +9,12 @@ from keras import layers
 from scipy import special
 
 import keras_gabor as kg
-from benchmarks.harness import Harness, per_class, summary, table
+from benchmarks.harness import Harness, Split, per_class, summary, table
 from benchmarks.networks import CIFAR
 from benchmarks.trainer import HeldThenLinear, train
 
 METRICS = {"log_likelihood": (1, 3), "accuracy": (100, 1), "calibration_error": (100, 1)}
-NUM_STEPS = 5000
+NUM_STEPS = 15_000
 
 
 def sampled(harness: Harness, name: str, count: int, priors: str, seed: int) -> dict[str, Any]:
@@ -39,39 +39,54 @@ def sampled(harness: Harness, name: str, count: int, priors: str, seed: int) -> 
 
 def network() -> keras.Model:
     """No batch norm, which would hide a prior's scale."""
-    body = [layers.Conv2D(32, 5, 2, "same", activation="relu", name="stem")]
-    body += [layers.Conv2D(48, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
-    body += [layers.Conv2D(96, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
+    body = [layers.Conv2D(48, 5, 2, "same", activation="relu", name="stem")]
+    body += [layers.Conv2D(64, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
+    body += [layers.Conv2D(128, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
     body += [layers.Conv2D(128, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
     return keras.Sequential(
         [keras.Input(CIFAR), *body, layers.Flatten(), layers.Dense(10, name="head")]
     )
 
 
-def exercise(harness: Harness, label: str) -> dict[str, Any]:
-    """MAP, and then each variational family from that mode, on the images and their mirrors."""
-    (x, y), test = harness.data("cifar10")
-    x, y = np.concatenate([x, x[:, :, ::-1]]) - np.float32(0.5), np.concatenate([y, y])
-    test, model = (test[0] - np.float32(0.5), test[1]), network()
+def augmented(harness: Harness) -> tuple[Split, Split]:
+    """Centred images: for training, with their mirrors and a shifted copy of each."""
+    (x, y), (x_test, y_test) = harness.data("cifar10")
+    mirrors = x[:, :, ::-1]
+    x = np.concatenate([x, mirrors, np.roll(x, (2, 2), (1, 2)), np.roll(mirrors, (-2, -2), (1, 2))])
+    x -= 0.5
+    return (x, np.tile(y, 4)), (x_test - np.float32(0.5), y_test)
+
+
+def mode(harness: Harness, label: str) -> dict[str, Any]:
+    """Exact MAP. It needs no TFP, so it can run on JAX."""
+    (x, y), test = augmented(harness)
+    model = network()
     plan = kg.Plan(kg.VarianceScalingPrior(family="student_t")) if label == "student_t" else label
     priors = kg.initialize(model, x, y, priors=plan, seed=0)
     kg.regularize(model, priors, num_examples=len(x), temperature=1)
     optimizer = keras.optimizers.Adam(HeldThenLinear(2e-3, NUM_STEPS))
     accuracy = train(model, lambda *_: None, (x, y), test, [NUM_STEPS], optimizer, seeds=[0])
     logs = special.log_softmax(model.predict(test[0], 200, verbose=0), axis=1)
-    results = {
-        "map": {
-            "accuracy": accuracy[0, 0],
-            "log_likelihood": logs[range(len(logs)), test[1]].mean(),
-        }
+    return {
+        "accuracy": accuracy[0, 0],
+        "log_likelihood": logs[range(len(logs)), test[1]].mean(),
+        "weights": model.get_weights(),
+        "priors": keras.saving.serialize_keras_object(list(priors.values())),
     }
-    for family in ("mean_field", "low_rank"):
-        options: Any = {"num_steps": 600, "learning_rate": 0.01, "num_draws": 8, "verbose": False}
-        posterior = kg.bayes.fit_variational(
-            model, x, y, priors=priors, family=family, seed=0, **options
-        )
-        results[family] = posterior.evaluate(*test)
-    return results
+
+
+def variational(harness: Harness, found: dict[str, Any], family: str) -> dict[str, float]:
+    """VI, from the mode."""
+    (x, y), test = augmented(harness)
+    model = network()
+    model.set_weights([np.array(weight) for weight in found["weights"]])
+    names = [layer.name for layer in model.layers if layer.weights]
+    priors = dict(zip(names, keras.saving.deserialize_keras_object(found["priors"]), strict=True))
+    options: Any = {"num_steps": 600, "learning_rate": 0.01, "num_draws": 8, "verbose": False}
+    posterior = kg.bayes.fit_variational(
+        model, x, y, priors=priors, family=family, seed=0, **options
+    )
+    return posterior.evaluate(*test)
 
 
 def main() -> None:
@@ -116,11 +131,15 @@ def main() -> None:
         ["Data, images", "Prior", *METRICS, "Worst output R-hat", "Paired gain"],
         rows,
     )
-    rows = [
-        [label, *(f"{r['accuracy']:.1%}, {r['log_likelihood']:.3f}" for r in results.values())]
-        for label in ("glorot", "he", "student_t", "gabor")
-        if (results := harness.job(f"exercise/{label}", exercise, harness, label))
-    ]
+    rows = []
+    for label in ("glorot", "he", "student_t", "gabor"):
+        if found := harness.job(f"exercise/map/{label}", mode, harness, label):
+            results = [found] + [
+                harness.job(f"exercise/{family}/{label}", variational, harness, found, family)
+                for family in ("mean_field", "low_rank")
+            ]
+            cells = (r and f"{r['accuracy']:.1%}, {r['log_likelihood']:.3f}" for r in results)
+            rows.append([label, *cells])
     table("CIFAR-10: accuracy, log likelihood", ["Prior", "MAP", "Mean field", "Low rank"], rows)
 
 
