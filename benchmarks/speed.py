@@ -35,10 +35,16 @@ def initializer(shape: tuple[int, ...]) -> list[float]:
 
 
 def diagnostic(
-    network: Callable[[], keras.Model], count: int, rebuild: bool = False
+    network: Callable[[], keras.Model], count: int, rebuild: bool = False, training: bool = False
 ) -> list[float]:
     model, x = network(), images(count)[0]
-    forward, tensor = compiled(model), ops.convert_to_tensor(x)
+    tensor = ops.convert_to_tensor(x)
+
+    @compiled
+    def forward(x: Any) -> Any:
+        with keras.StatelessScope():
+            return model(x, training=training)
+
     forward(tensor)
 
     def base() -> None:
@@ -153,6 +159,7 @@ def main() -> None:
         "diagnostic/depth_1": (diagnostic, paper, 500),
         "diagnostic/depth_3": (diagnostic, functools.partial(paper, depth=3), 500),
         "diagnostic/resnet": (diagnostic, networks.small_resnet, 100),
+        "diagnostic/resnet_batch_statistics": (diagnostic, networks.small_resnet, 100, False, True),
         "diagnostic/rebuilding": (diagnostic, paper, 500, True),
         "penalty/paper_cnn": (penalty, 16, 5),
         "penalty/7x7x3x64": (penalty, 64, 7),

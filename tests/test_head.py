@@ -95,3 +95,25 @@ def test_binary_head_has_one_output():
     )
     logits = features @ value(head((8, 1))) + value(head((1,)))
     np.testing.assert_array_equal(logits[:, 0] > 0, labels)
+
+
+def test_dropout_is_the_ridge_that_dropped_copies_give():
+    features, labels = blobs(60, 40)
+    scale = 1 / np.sqrt(features.var(axis=0) + 0.1 * features.var(axis=0).mean())
+    ridge = 0.4 * np.sum(features.var(axis=0) * scale**2) * (1 + 60 / 40)
+    masks = np.random.default_rng(0).random((4000, 60, 40)) > 0.3
+    z = (features * masks / 0.7 - features.mean(axis=0)).reshape(-1, 40) * scale
+    targets = np.tile(np.eye(3)[labels] - 1 / 3, (4000, 1))
+    expected = scale[:, None] * np.linalg.solve(z.T @ z + 4000 * ridge * np.eye(40), z.T @ targets)
+    mean = kg.FeatureSpecificPrior.from_features(features, labels, dropout=0.3).mean
+    np.testing.assert_allclose(mean / mean.std(), expected / expected.std(), atol=0.05)
+
+
+def test_head_is_calibrated_under_the_models_dropout():
+    model = stack(layers.Dropout(0.5), layers.Flatten(), layers.Dense(3), shape=(20,))
+    kg.initialize(model, *blobs(600, 20), seed=0)
+    features, labels = blobs(3000, 20, seed=1)
+    chances = special.softmax(value(model(features, training=True)), axis=1)
+    hits = np.mean(chances.argmax(axis=1) == labels)
+    assert hits > 0.5
+    assert chances.max(axis=1).mean() == pytest.approx(hits, abs=0.06)

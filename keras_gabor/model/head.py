@@ -83,6 +83,7 @@ def fit_head(structure: Structure, head: Slot, sample: Sample, preset: str) -> F
         num_outputs=head.shape[-1],
         class_counts=sample.counts,
         use_bias=head.bias is not None,
+        dropout=structure.dropout(head),
     )
 
 
@@ -106,5 +107,10 @@ def fit_to_backbone(
         calibrate(structure, Plan(), {}, sample, np.random.default_rng(0))
         features = _features(structure, None, sample)
     return FeatureSpecificPrior.from_features(
-        features, sample.labels, preset=preset, num_outputs=num_outputs, class_counts=sample.counts
+        features,
+        sample.labels,
+        preset=preset,
+        num_outputs=num_outputs,
+        class_counts=sample.counts,
+        dropout=structure.dropout(None),
     )

@@ -27,6 +27,8 @@ class _Trace:
     noise: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     # What was flattened on the way into each layer, and under None, on the way to the output.
     flattened: dict[int | None, Shape] = dataclasses.field(default_factory=dict)
+    # The share of values that dropout keeps just before each layer, keyed in the same way.
+    kept: dict[int | None, float] = dataclasses.field(default_factory=dict)
     outputs: list[np.ndarray] = dataclasses.field(default_factory=list)
     size: int = 0
 
@@ -66,6 +68,9 @@ def _trace(model: Any, x: Any, seed: int, held: dict[int, np.ndarray]) -> _Trace
             shape = tuple(first.shape[1:])
             last = layer.data_format == "channels_last"
             trace.flattened[None] = shape if last else (*shape[1:], *shape[:1])
+        trace.kept[id(layer)] = kept = trace.kept.pop(None, 1.0)
+        if isinstance(layer, layers.Dropout | layers.Flatten):
+            trace.kept[None] = kept * (1 - getattr(layer, "rate", 0))
         if not _mixes(layer):
             return outputs
         trace.inputs.setdefault(id(layer), to_numpy(first))
@@ -105,7 +110,7 @@ class Structure(Kernels):
         second = _trace(model, x, 1, last)
         self.activation_size = first.size
         self.output_shapes = [output.shape[1:] for output in first.outputs]
-        self._flattened = first.flattened
+        self._flattened, self._kept = first.flattened, first.kept
         # In the order of their calls.
         self.called = [
             s for key in first.inputs for s in self.slots.values() if id(s.caller) == key
@@ -138,6 +143,10 @@ class Structure(Kernels):
         """The shape of a layer's `size` inputs, or else the model's outputs, before Flatten."""
         shape = self._flattened.get(id(slot.caller) if slot else None, ())
         return shape if shape and math.prod(shape) == size else (size,)
+
+    def dropout(self, slot: Slot | None) -> float:
+        """The share of a layer's inputs, or else of the model's outputs, that training drops."""
+        return 1 - self._kept.get(id(slot.caller) if slot else None, 1.0)
 
     def image_shape(self, slot: Slot) -> Shape | None:
         """The image that a Dense stem sees flattened, if it does."""

@@ -33,7 +33,7 @@ def _blurred(maps: np.ndarray) -> np.ndarray:
 
 
 def _ridge(
-    features: np.ndarray, labels: np.ndarray, shares: np.ndarray, rows: np.ndarray
+    features: np.ndarray, labels: np.ndarray, shares: np.ndarray, rows: np.ndarray, penalty: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Regress one-hot labels, less `shares`, on the features.
 
@@ -42,7 +42,6 @@ def _ridge(
     wide = features.shape[1] > len(features)
     # Solve in the smaller of the two spaces.
     gram = features @ features.T if wide else features.T @ features
-    penalty = RIDGE * np.trace(gram) * (1 / features.shape[1] + 1 / len(features))
     gram[np.diag_indices_from(gram)] += penalty
     factor = linalg.cholesky(gram.T, lower=True, overwrite_a=True, check_finite=False)
     probes = (np.arange(len(gram))[:, None] == rows).astype("float32") if wide else features[rows].T
@@ -98,12 +97,15 @@ def _sharpness(scores: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> fl
 
 
 def fit_discriminant(
-    features: np.ndarray, labels: np.ndarray, class_counts: Any, use_bias: bool
+    features: np.ndarray, labels: np.ndarray, class_counts: Any, use_bias: bool, dropout: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the kernel and bias of a ridge classifier, scaled by leave-one-out cross-entropy.
 
     Feature maps are blurred first, which is a prior that nearby cells have like weights.
     """
+    # The variance that dropout will add to each feature.
+    noise = np.einsum("n...,n...->...", features, features).ravel() / len(features)
+    noise *= dropout / (1 - dropout)
     map_shape, features = features.shape[1:], _blurred(features)
     if min(features.shape) > MAX_SYSTEM:
         raise ValueError(
@@ -124,20 +126,27 @@ def fit_discriminant(
             "classes. Check that the images differ and that the network's units are alive."
         )
     scale = 1 / np.sqrt(variance + 0.1 * variance.mean())  # The floor tames dead features.
+    penalty = RIDGE * float(variance @ scale**2) * (1 + len(features) / features.shape[1])
+    # On average that noise is a further ridge, which shrinking each feature imposes.
+    scale /= np.sqrt(1 + len(features) * noise * scale**2 / penalty)
     features *= scale
     if not use_bias:  # Keep the kernel blind to the mean feature, which no bias would cancel.
         direction = centre * scale / (np.linalg.norm(centre * scale) + 1e-20)
         features -= np.outer(features @ direction, direction)
     rows = np.linspace(0, len(labels) - 1, min(len(labels), NUM_HELD_OUT)).astype(int)
-    kernel, leverage, factor = _ridge(features, labels, shares, rows)
+    kernel, leverage, factor = _ridge(features, labels, shares, rows, penalty)
     targets = (labels[rows, None] == np.arange(len(shares))) - shares
     leverage = np.clip(leverage, 0, 1 - 1e-6)[:, None]
     held_out = (features[rows] @ kernel - leverage * targets) / (1 - leverage)
+    if dropout:
+        jitter = np.random.default_rng(0).standard_normal((len(rows), len(noise)), "float32")
+        held_out += jitter @ (kernel * (np.sqrt(noise) * scale)[:, None])
     kernel *= _sharpness(held_out, labels[rows], shares)
     shift = np.zeros(len(shares))
     # With examples to spare, the form of the loss matters more than the shrinkage.
     if (
-        len(features) >= SPARE * features.shape[1]
+        not dropout
+        and len(features) >= SPARE * features.shape[1]
         and features.size * len(shares) < MAX_LOGISTIC_SIZE
     ):
         kernel, shift = _logistic(features, labels, kernel, factor, use_bias)

@@ -75,6 +75,7 @@ class FeatureSpecificPrior(Prior):
         num_outputs: int | None = None,
         class_counts: Any = None,
         use_bias: bool = True,
+        dropout: float = 0.0,
     ) -> "FeatureSpecificPrior":
         """Fit the prior to the head's inputs.
 
@@ -87,10 +88,12 @@ class FeatureSpecificPrior(Prior):
             num_outputs: The head's width, by default the number of classes. 1 is a binary head.
             class_counts: How common each class is in training, if not as in `labels`.
             use_bias: False for a head that has no bias.
+            dropout: The share of the features that training will drop.
         """
         from keras_gabor.priors.discriminant import fit_discriminant
 
         check_choice("preset", preset, PRESETS)
+        dropout = min(check_number("dropout", dropout, 0, 1), 0.999)
         features = np.asarray(features, "float32")
         labels, num_classes = read_labels(labels, num_outputs and max(num_outputs, 2))
         if features.ndim < 2 or len(features) != len(labels):
@@ -108,7 +111,7 @@ class FeatureSpecificPrior(Prior):
             mean = np.stack([features[row].mean(axis=0).ravel() for row in rows], axis=1)
             mean, bias = mean - mean.mean(axis=1, keepdims=True), np.zeros(num_classes)
         else:
-            mean, bias = fit_discriminant(features, labels, class_counts, use_bias)
+            mean, bias = fit_discriminant(features, labels, class_counts, use_bias, dropout)
         if num_outputs == 1:
             mean, bias = np.diff(mean), np.diff(bias)
         if preset == "paper":
