@@ -14,7 +14,7 @@ from benchmarks.networks import CIFAR
 from benchmarks.trainer import HeldThenLinear, train
 
 METRICS = {"log_likelihood": (1, 3), "accuracy": (100, 1), "calibration_error": (100, 1)}
-NUM_STEPS = 15_000
+NUM_STEPS = 10_000
 
 
 def sampled(harness: Harness, name: str, count: int, priors: str, seed: int) -> dict[str, Any]:
@@ -39,9 +39,9 @@ def sampled(harness: Harness, name: str, count: int, priors: str, seed: int) -> 
 
 def network() -> keras.Model:
     """No batch norm, which would hide a prior's scale."""
-    body = [layers.Conv2D(48, 5, 2, "same", activation="relu", name="stem")]
-    body += [layers.Conv2D(64, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
-    body += [layers.Conv2D(128, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
+    body = [layers.Conv2D(32, 5, 2, "same", activation="relu", name="stem")]
+    body += [layers.Conv2D(48, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
+    body += [layers.Conv2D(96, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
     body += [layers.Conv2D(128, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
     return keras.Sequential(
         [keras.Input(CIFAR), *body, layers.Flatten(), layers.Dense(10, name="head")]
