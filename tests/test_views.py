@@ -56,7 +56,8 @@ def assert_varied_with_he_variance(layer, fan_in):
 
     kernel = read_kernel(layer)
     assert np.mean(kernel**2) == pytest.approx(2 / fan_in, rel=1e-3)
-    assert np.linalg.matrix_rank(kernel.reshape(fan_in, -1), rtol=0.01) >= 7
+    spectrum = np.linalg.svd(kernel.reshape(fan_in, -1), compute_uv=False)
+    assert spectrum[6] > 0.01 * spectrum[0]
 
 
 @pytest.mark.parametrize("name", LAYERS)
