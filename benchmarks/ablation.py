@@ -70,7 +70,6 @@ def frozen_backbone(harness: Harness) -> dict[str, list[float]]:
     backbone = keras.Model(model.inputs[0], model.layers[-2].output)
     backbone.trainable = False
     new = keras.Sequential([backbone, keras.layers.Dense(5)])
-    new.build(x[:1].shape)
     features, answers = (
         backbone.predict(x_test[y_test >= 5], 500, verbose=0),
         y_test[y_test >= 5] - 5,

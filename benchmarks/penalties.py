@@ -76,6 +76,8 @@ def main() -> None:
     for label, stem in stems.items():
         job = f"C2/gabor-{label.replace(' ', '-')}"
         rows.append(["Gabor", label, cell(job, penalized(bare(), stem, l2(0.03)))])
+    for label, start in (("none", default), ("regularize", regularized())):
+        rows.append(["initialize", label, cell(f"C2/default-{label}", start)])
     table("C2. An 11×11 stem on 1,000 images", ["Start", "The stem's penalty", "Accuracy"], rows)
 
     starts = {

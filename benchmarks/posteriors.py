@@ -49,12 +49,11 @@ def network() -> keras.Model:
 
 
 def augmented(harness: Harness) -> tuple[Split, Split]:
-    """Centred images: for training, with their mirrors and a shifted copy of each."""
+    """Centred images: for training, with their mirrors and a shifted copy."""
     (x, y), (x_test, y_test) = harness.data("cifar10")
-    mirrors = x[:, :, ::-1]
-    x = np.concatenate([x, mirrors, np.roll(x, (2, 2), (1, 2)), np.roll(mirrors, (-2, -2), (1, 2))])
+    x = np.concatenate([x, x[:, :, ::-1], np.roll(x, (2, 2), (1, 2))])
     x -= 0.5
-    return (x, np.tile(y, 4)), (x_test - np.float32(0.5), y_test)
+    return (x, np.tile(y, 3)), (x_test - np.float32(0.5), y_test)
 
 
 def mode(harness: Harness, label: str) -> dict[str, Any]:
