@@ -15,7 +15,8 @@ from keras_gabor.model.reading import as_tensors, batches, peek, read_all
 from keras_gabor.model.structure import Structure
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.kernels import prior_shape, relayout, sample_kernel
-from keras_gabor.priors.marginal import map_batch, tf, tfd, tfp
+from keras_gabor.priors.marginal import map_batch
+from keras_gabor.tfp import tf, tfd, tfp
 
 
 @dataclasses.dataclass(frozen=True)

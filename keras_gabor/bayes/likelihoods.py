@@ -11,7 +11,7 @@ from keras_gabor.backend import Tensor, widen
 from keras_gabor.checks import check_choice, check_number
 from keras_gabor.model.structure import Structure
 from keras_gabor.priors.labels import read_labels
-from keras_gabor.priors.marginal import tf, tfd
+from keras_gabor.tfp import tf, tfd
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,9 +16,10 @@ from keras_gabor.bayes.posterior import Posterior, check_size
 from keras_gabor.checks import check_choice, check_count
 from keras_gabor.model.plans import Priors
 from keras_gabor.model.reading import as_tensors, batches, peek, read_all, take
-from keras_gabor.priors.marginal import map_batch, tf, tfp
+from keras_gabor.priors.marginal import map_batch
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
+from keras_gabor.tfp import tf, tfp
 
 # The scales are re-estimated after these shares of the warm-up, from the draws since the last.
 WINDOWS = (0.15, 0.3, 0.5, 0.8)

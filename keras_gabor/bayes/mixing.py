@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gabor.priors.marginal import tf, tfp
+from keras_gabor.tfp import tf, tfp
 
 MAX_R_HAT = 1.1
 MIN_EFFECTIVE_PER_CHAIN = 10

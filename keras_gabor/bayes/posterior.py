@@ -19,7 +19,7 @@ from keras_gabor.checks import check_count
 from keras_gabor.model.calibration import batch_size
 from keras_gabor.model.reading import as_tensors, batches, concatenate, length, read_all, take
 from keras_gabor.model.structure import Structure
-from keras_gabor.priors.marginal import tf, tfp
+from keras_gabor.tfp import tf, tfp
 
 FORMAT = 1
 MAX_VALUES = 2**30

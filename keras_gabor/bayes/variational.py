@@ -13,9 +13,9 @@ from keras_gabor.bayes.posterior import Posterior, check_size
 from keras_gabor.checks import check_choice, check_count, check_number
 from keras_gabor.model.plans import Priors
 from keras_gabor.model.reading import as_tensors, batches, length, peek, read_all
-from keras_gabor.priors.marginal import tf, tfd
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
+from keras_gabor.tfp import tf, tfd
 
 RANKS = {"mean_field": 0, "low_rank": 8}
 START_SPREAD = 0.03  # Of the prior's. A wider start drowns the first gradients in noise.

@@ -10,7 +10,7 @@ import numpy as np
 from keras_gabor.backend import Tensor
 from keras_gabor.bayes.likelihoods import Likelihood
 from keras_gabor.model.hooks import run
-from keras_gabor.priors.marginal import tf
+from keras_gabor.tfp import tf
 
 
 class Weights:

@@ -59,7 +59,7 @@ class Prior(abc.ABC):
 
     def distribution(self, shape: Shape) -> Any:
         """Return a `tfd.JointDistribution` of the prior's latents, if any, and `"kernel"`."""
-        from keras_gabor.priors.marginal import tfd
+        from keras_gabor.tfp import tfd
 
         return tfd.JointDistributionNamed({"kernel": self.marginal(shape)})
 

@@ -67,7 +67,7 @@ def is_tfp_distribution(value: Any) -> bool:
 
 
 def _encode_distribution(distribution: Any) -> dict[str, Any]:
-    from keras_gabor.priors.marginal import tfd
+    from keras_gabor.tfp import tfd
 
     name = type(distribution).__name__
     try:
@@ -90,7 +90,7 @@ def as_distribution(value: Any) -> Any:
     """Return a TFP distribution, given one or its encoding."""
     if is_tfp_distribution(value):
         return value
-    from keras_gabor.priors.marginal import tfd
+    from keras_gabor.tfp import tfd
 
     name = value.get("distribution") if isinstance(value, dict) else None
     family = getattr(tfd, str(name), None)

@@ -78,7 +78,7 @@ class DistributionPrior(Prior):
         return peak * float(np.prod(self._repeats(shape)))
 
     def marginal(self, shape: Shape) -> Any:
-        from keras_gabor.priors.marginal import tfd
+        from keras_gabor.tfp import tfd
 
         whole = tfd.Independent(self.source, len(self.source.batch_shape))
         return tfd.Sample(whole, self._repeats(shape))

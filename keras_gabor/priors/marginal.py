@@ -5,14 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_gabor.backend import Shape, Tensor, require_tfp
-
-require_tfp()
-
-import tensorflow as tf  # noqa: E402
-import tensorflow_probability as tfp  # noqa: E402
-
-tfd = tfp.distributions
+from keras_gabor.backend import Shape, Tensor
+from keras_gabor.tfp import tf, tfd, tfp
 
 
 def map_batch(function: Callable[..., Tensor], values: list[Tensor], rank: int) -> Tensor:

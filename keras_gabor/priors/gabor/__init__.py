@@ -1,1 +1,1 @@
-"""The Gabor prior: its formula, sampler, density, fit and joint distribution."""
+"""The Gabor prior: its formula, sampler, density and joint distribution."""

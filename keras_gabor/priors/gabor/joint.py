@@ -8,7 +8,7 @@ from keras import ops
 from keras_gabor.backend import Tensor
 from keras_gabor.priors.gabor.ranges import Range, bounds
 from keras_gabor.priors.gabor.sampler import Sampler
-from keras_gabor.priors.marginal import tf, tfd, tfp
+from keras_gabor.tfp import tf, tfd, tfp
 
 
 class _Colours(tfd.Mixture):  # type: ignore[name-defined]

@@ -2,24 +2,21 @@
 
 import dataclasses
 import functools
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from keras import ops
 
 from keras_gabor.backend import Shape, Tensor
-from keras_gabor.checks import check_choice, check_number, check_shape, invalid
+from keras_gabor.checks import check_choice, check_shape
 from keras_gabor.priors.base import Prior, as_prior, register
-from keras_gabor.priors.configs import settle
 from keras_gabor.priors.gabor.colour import GaborColour
-from keras_gabor.priors.gabor.mixture import GaborDensity
-from keras_gabor.priors.gabor.ranges import Length, Range, check_length, check_range
 from keras_gabor.priors.gabor.sampler import Sampler
+from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.seeds import Seed, make_generator
 
 if TYPE_CHECKING:
-    from keras_gabor.priors.gabor.explain import Explanation
+    from keras_gabor.fitting.gabor_explain import Explanation
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -39,7 +36,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GaborPrior(Prior):
+class GaborPrior(GaborSettings, Prior):
     """Convolution filters that are random Gabor functions.
 
     A filter is `exp(-(x² + aspect·y²) / (2·sigma²)) · cos(2π·x / wavelength + phase)` on a centred
@@ -79,49 +76,6 @@ class GaborPrior(Prior):
     Source: Pearce, Foong and Brintrup (2020), section 2 and Algorithm 1.
     """
 
-    orientation: Range = (0.0, math.pi)
-    sigma: Range = ("0.3w", "0.45w")
-    wavelength: Range = (2.5, "3w")
-    phase: Range = (-math.pi, math.pi)
-    aspect: Range = (0.5, 1.5)
-    offset: Length = 0.0
-    log_wavelength: bool = True
-    lowpass: Length = "2.7w"
-    colour: GaborColour = dataclasses.field(default_factory=GaborColour)
-    noise: float = 0.0
-    quasi_random: bool = True
-    per_filter: bool = True
-    falloff: float = 1.0
-    scale: float | tuple[float, ...] = 2.0
-    image_shape: Shape | None = None
-    density: GaborDensity = dataclasses.field(default_factory=GaborDensity)
-
-    def __post_init__(self) -> None:
-        for name in ("log_wavelength", "quasi_random", "per_filter"):
-            check_choice(name, getattr(self, name), [True, False])
-        for name, kind in (("colour", GaborColour), ("density", GaborDensity)):
-            value = getattr(self, name)
-            if not isinstance(value, dict | kind):
-                raise invalid(name, f"a {kind.__name__} or a dict", value)
-            settle(self, **{name: kind(**value) if isinstance(value, dict) else value})
-        if self.image_shape is not None:
-            image = check_shape(self.image_shape, "image_shape")
-            settle(self, image_shape=(*image, 1) if len(image) == 2 else image)
-        scales = [check_number("scale", item, 0, above=True) for item in np.ravel(self.scale)]
-        settle(
-            self,
-            orientation=check_range("orientation", self.orientation),
-            sigma=check_range("sigma", self.sigma, 0, above=True),
-            wavelength=check_range("wavelength", self.wavelength, 0, above=True),
-            phase=check_range("phase", self.phase),
-            aspect=check_range("aspect", self.aspect, 0),
-            offset=check_length("offset", self.offset, 0),
-            lowpass=check_length("lowpass", self.lowpass, 0),
-            falloff=check_number("falloff", self.falloff, 0, 4),
-            noise=check_number("noise", self.noise, 0),
-            scale=tuple(scales) if np.ndim(self.scale) else scales[0],
-        )
-
     @classmethod
     def from_preset(cls, name: str, **changes: Any) -> "GaborPrior":
         """Return the `"default"` or the `"paper"` prior, with any settings changed."""
@@ -135,13 +89,13 @@ class GaborPrior(Prior):
             kernels: A kernel or a convolution layer, or a list of them with one filter shape.
                 Filters under a tenth of the median norm are dead, and are left out.
         """
-        from keras_gabor.priors.gabor.fit import fit_prior
+        from keras_gabor.fitting.gabor_fit import fit_prior
 
         return fit_prior(cls(), kernels)
 
     def explain(self, kernel: Any) -> "Explanation":
         """Return the most likely Gabor for each filter of a kernel or a convolution layer."""
-        from keras_gabor.priors.gabor.explain import explain
+        from keras_gabor.fitting.gabor_explain import explain
 
         return explain(self, kernel)
 

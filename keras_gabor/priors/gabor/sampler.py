@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from keras_gabor.backend import Shape, Tensor, dtype_of
 from keras_gabor.priors.gabor.function import Latents, gabor_filters, gabor_pair, rescale
 from keras_gabor.priors.gabor.mixture import Mixture
 from keras_gabor.priors.gabor.ranges import pixels, quantile
+from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.priors.spatial import split_shape
-
-if TYPE_CHECKING:
-    from keras_gabor.priors.gabor.prior import GaborPrior
 
 MAX_DENSITY_SIZE = 2**26
 # Steps of a Kronecker sequence. Saved penalties depend on these points, so they cannot come from
@@ -32,7 +30,7 @@ def spread(count: int, shift: np.ndarray) -> np.ndarray:
 class Sampler:
     """Draws latents and turns them into kernels, for one prior and one shape."""
 
-    def __init__(self, prior: "GaborPrior", shape: Shape) -> None:
+    def __init__(self, prior: GaborSettings, shape: Shape) -> None:
         self.prior, self.shape = prior, shape
         if prior.image_shape is not None:
             if len(shape) != 2 or shape[0] != math.prod(prior.image_shape):

@@ -8,8 +8,8 @@ from scipy import optimize
 
 from keras_gabor.priors.gabor.function import gabor_pair
 from keras_gabor.priors.gabor.mixture import GaborDensity
-from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.gabor.sampler import Sampler
+from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.priors.kernels import read_kernel
 
 SCALARS = ("orientation", "wavelength", "sigma", "aspect")
@@ -66,10 +66,12 @@ def _refine(sampler: Sampler, starts: np.ndarray, target: np.ndarray) -> np.ndar
     return values
 
 
-def explain(prior: GaborPrior, source: Any) -> Explanation:
+def explain(prior: GaborSettings, source: Any) -> Explanation:
     """Start from the prior's nearest components, and refine each by least squares."""
     kernel = read_kernel(source).astype("float64")
-    sampler = prior.replace(scale=2.0, density=GaborDensity(2048)).sampler(kernel.shape)
+    sampler = Sampler(
+        dataclasses.replace(prior, scale=2.0, density=GaborDensity(2048)), kernel.shape
+    )
     if len(sampler.size) != 2:
         raise ValueError(f"Expected a 2D convolution kernel. Received: shape={kernel.shape}")
     powers = sampler.mixture.powers(np, sampler.standardize(np, kernel))[0].sum(axis=0)

@@ -1,13 +1,17 @@
 """Maximum likelihood for a Gabor prior, on trained filters."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import optimize, special
 
 from keras_gabor.priors.gabor.mixture import GaborDensity, Mixture
-from keras_gabor.priors.gabor.prior import GaborPrior
+from keras_gabor.priors.gabor.sampler import Sampler
+from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.priors.kernels import read_kernel
+
+Settings = TypeVar("Settings", bound=GaborSettings)
 
 NUM_COMPONENTS = 2048
 NUM_KINDS = 8
@@ -40,9 +44,10 @@ def _living_filters(kernels: Any) -> np.ndarray:
     return kernel[..., np.random.default_rng(0).permutation(alive)[:MAX_FILTERS]]
 
 
-def _with_geometry(prior: GaborPrior, values: np.ndarray) -> GaborPrior:
+def _with_geometry(prior: Settings, values: np.ndarray) -> Settings:
     low, high = np.exp(np.sort(values[:2]))
-    return prior.replace(
+    return replace(
+        prior,
         sigma=(f"{low:.9g}w", f"{high:.9g}w"),
         wavelength=(np.exp(values[2]), f"{np.exp(values[3]):.9g}w"),
         aspect=tuple(np.sort(values[4:6])),
@@ -76,14 +81,14 @@ def _best_kinds(
     return np.maximum(np.hstack([counts / counts.sum(), signal, noise]), MIN_SHARE)
 
 
-def fit_prior(start: GaborPrior, kernels: Any) -> GaborPrior:
+def fit_prior(start: Settings, kernels: Any) -> Settings:
     """Alternate expectation maximization of the kinds with L-BFGS on the geometry."""
     kernel = _living_filters(kernels)
-    start = start.replace(falloff=0, scale=float(np.sum(kernel**2) / kernel.shape[-1]))
-    filters = start.sampler(kernel.shape).standardize(np, kernel)
+    start = replace(start, falloff=0, scale=float(np.sum(kernel**2) / kernel.shape[-1]))
+    filters = Sampler(start, kernel.shape).standardize(np, kernel)
 
     def prepare(values: np.ndarray) -> tuple[Mixture, tuple[np.ndarray, ...]]:
-        mixture = _with_geometry(start, values).sampler(kernel.shape).mixture
+        mixture = Sampler(_with_geometry(start, values), kernel.shape).mixture
         return mixture, mixture.powers(np, filters)
 
     def loss(values: np.ndarray, kinds: np.ndarray) -> float:
@@ -118,10 +123,10 @@ def fit_prior(start: GaborPrior, kernels: Any) -> GaborPrior:
 
     prior = _with_geometry(start, values)
     colour = prior.colour
-    if kernel.shape[-2] > 1 and not prior.sampler(kernel.shape).free:
-        sampler = prior.sampler(kernel.shape)
+    if kernel.shape[-2] > 1 and not Sampler(prior, kernel.shape).free:
+        sampler = Sampler(prior, kernel.shape)
         coarse = colour.chance(np, sampler.components["wavelength"], sampler.width) / colour.share
         coloured = kinds[kinds[:, 2] > kinds[:, 1], 0].sum()
         colour = type(colour)(share=min(1.0, coloured / max(coarse.mean(), 1e-9)))
     density = GaborDensity(NUM_COMPONENTS, length=values[7], taper=values[8], kinds=kinds.tolist())
-    return prior.replace(colour=colour, density=density)
+    return replace(prior, colour=colour, density=density)

@@ -1,0 +1,1 @@
+"""Steps that fit priors to a model and its data, and their solvers."""
