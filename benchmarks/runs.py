@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.workloads import Workload
-from keras_gabor.backend import training_loop
+from keras_gabor.diagnostics.training import training_loop
 
 Split = tuple[np.ndarray, np.ndarray]
 Start = Callable[[keras.Model, np.ndarray, np.ndarray, int], Any]
@@ -98,7 +98,7 @@ def run(
     rate_factor: float = 1.0,
     budget: float = 1.0,
 ) -> dict[str, float]:
-    """Train for `budget` times T steps. Times are CPU seconds, which other processes barely move."""
+    """Train for `budget` times T steps. Times are CPU seconds, which other jobs barely move."""
     keras.utils.set_random_seed(seed)
     model = workload.build(splits.train[0].shape[1:])
     num_steps = round(budget * workload.num_steps)

@@ -8,6 +8,7 @@ from keras_gabor.layers import GaborConv2D
 from keras_gabor.model.initialize import initialize
 from keras_gabor.model.plans import Plan
 from keras_gabor.model.regularize import regularize
+from keras_gabor.model.report import Start
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.correlated import CorrelatedPrior
 from keras_gabor.priors.custom import DistributionPrior
@@ -35,6 +36,7 @@ __all__ = [
     "Prior",
     "PriorInitializer",
     "PriorRegularizer",
+    "Start",
     "VarianceScalingPrior",
     "initialize",
     "regularize",

@@ -12,6 +12,8 @@ import numpy as np
 Tensor = Any
 Shape = tuple[int, ...]
 
+MAX_BLOCK_VALUES = 2**23
+
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """Copy a float tensor to the host, in a type that NumPy can compute with."""
@@ -53,70 +55,33 @@ def outside_trace() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def training_loop(model: keras.Model) -> Callable[[Any, Tensor], None]:
-    """Return a function that trains a compiled model on each of a stack of batches.
+def gram(rows: np.ndarray) -> np.ndarray:
+    """Return `rows.T @ rows`, computed on the device a block of rows at a time."""
+    size = max(MAX_BLOCK_VALUES // rows.shape[1], 1)
+    total = 0.0
+    for start in range(0, len(rows), size):
+        block = keras.ops.convert_to_tensor(np.ascontiguousarray(rows[start : start + size]))
+        total = total + keras.ops.matmul(keras.ops.transpose(block), block)
+    return np.array(to_numpy(total))
 
-    Outside PyTorch, each `train_on_batch` would cost more than a small network's step.
-    """
-    name = keras.backend.backend()
-    module = importlib.import_module(name)
 
-    def batch(stacks: Any, index: Any) -> Any:
-        return keras.tree.map_structure(lambda stack: stack[index], stacks)
-
-    def one_by_one(x: Any, y: Tensor) -> None:
-        for index in range(y.shape[0]):
-            model.train_on_batch(*batch((x, y), index))
-
-    def in_graph(x: Any, y: Tensor) -> None:
-        def step(index: Tensor) -> list[Tensor]:
-            model.train_step(batch((x, y), index))
-            return [index + 1]
-
-        module.while_loop(lambda i: i < module.shape(y)[0], step, [0], parallel_iterations=1)
-
-    if name == "tensorflow":
-        return module.function(functools.partial(in_graph), autograph=False, reduce_retracing=True)
-    if name == "torch":
-        return one_by_one
-    # Not `lax.scan`: on a CPU, XLA's convolutions are far slower inside a loop.
-    advance = module.jit(lambda state, data, i: model.train_step(state, batch(data, i))[1])
-
-    def stateless(x: Any, y: Tensor) -> None:
-        weights = model.trainable_variables, model.non_trainable_variables
-        variables = (*weights, model.optimizer.variables, model.metrics_variables)
-        state = tuple([variable.value for variable in group] for group in variables)
-        for index in range(y.shape[0]):
-            state = advance(state, (x, y), index)
-        for variable, value in zip(*map(keras.tree.flatten, (variables, state)), strict=True):
-            variable.assign(value)
-
-    return stateless
+def has_workers(variable: keras.Variable) -> bool:
+    """Whether other processes mirror `variable`."""
+    strategy = getattr(variable.value, "distribute_strategy", None)
+    return getattr(strategy, "cluster_resolver", None) is not None
 
 
 def gather_workers(array: np.ndarray, variable: keras.Variable) -> np.ndarray:
     """Concatenate `array` over the processes that mirror `variable`, in worker order."""
-    strategy = getattr(variable.value, "distribute_strategy", None)
-    if getattr(strategy, "cluster_resolver", None) is None:
+    if not has_workers(variable):
         return array
-    tf = importlib.import_module("tensorflow")
-    assert strategy is not None
+    tf, strategy = importlib.import_module("tensorflow"), variable.value.distribute_strategy
     num_local = len(strategy.extended.worker_devices)
     # Only a worker's first replica contributes, and collectives carry few types.
-    values = array.astype("float32" if array.ndim > 1 else "float64")
+    values = array.astype("float32" if array.dtype == "float32" else "float64")
     parts = strategy.experimental_distribute_values_from_function(
         lambda replica: tf.constant(
             values if replica.replica_id_in_sync_group % num_local == 0 else values[:0]
         )
     )
     return strategy.gather(parts, axis=0).numpy().astype(array.dtype)
-
-
-def require_tfp() -> None:
-    """Raise unless TensorFlow Probability can run on the present back end."""
-    if keras.backend.backend() != "tensorflow":
-        raise RuntimeError(
-            "This feature uses TensorFlow Probability, so it needs Keras's TensorFlow back "
-            f"end. Received the back end {keras.backend.backend()!r}. Install tensorflow and "
-            "'tensorflow-probability[tf]', and set KERAS_BACKEND=tensorflow."
-        )

@@ -7,6 +7,8 @@ import numpy as np
 
 from keras_gabor.backend import Shape, Tensor
 from keras_gabor.checks import check_choice, check_shape, invalid
+from keras_gabor.fitting.backbone import fit_to_backbone
+from keras_gabor.inputs.batches import Data
 from keras_gabor.priors.base import Prior, as_prior, register, serialize_prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
@@ -24,13 +26,17 @@ class PriorInitializer(keras.initializers.Initializer):
             A `keras.random.SeedGenerator` advances.
         layout: `"depthwise"` for a depthwise kernel and `"transposed"` for a transposed
             convolution's, since Keras does not tell an initializer what it is for.
+        saveable: Whether to refuse a prior that cannot be saved, such as a TFP mixture. Keras
+            empties a file before it finds that out. Pass False if you will save only weights.
 
     Example:
         >>> initializer = kg.PriorInitializer(kg.CorrelatedPrior(), layout="depthwise")
         >>> layer = keras.layers.DepthwiseConv2D(3, depthwise_initializer=initializer)
     """
 
-    def __init__(self, prior: Prior, seed: Any = None, *, layout: str = "conv") -> None:
+    def __init__(
+        self, prior: Prior, seed: Any = None, *, layout: str = "conv", saveable: bool = True
+    ) -> None:
         if isinstance(seed, dict) and seed.get("class_name") == "SeedGenerator":
             seed = keras.random.SeedGenerator.from_config(seed["config"])
         if isinstance(seed, np.integer):
@@ -41,6 +47,8 @@ class PriorInitializer(keras.initializers.Initializer):
         self.layout = check_choice("layout", layout, LAYOUTS)
         self._given_seed = seed
         self.seed = default_seed() if seed is None else seed
+        if saveable:
+            self.get_config()
 
     def __call__(self, shape: Shape, dtype: Any = None) -> Tensor:
         dtype = keras.backend.standardize_dtype(dtype)
@@ -67,6 +75,7 @@ class GaborInitializer(PriorInitializer):
         seed: As in `PriorInitializer`.
         layout: As in `PriorInitializer`.
         image_shape: For a Dense layer on flattened images, their `(height, width, channels)`.
+        saveable: As in `PriorInitializer`.
 
     Example:
         >>> layer = keras.layers.Conv2D(32, 5, kernel_initializer=kg.GaborInitializer())
@@ -79,13 +88,14 @@ class GaborInitializer(PriorInitializer):
         *,
         layout: str = "conv",
         image_shape: Shape | None = None,
+        saveable: bool = True,
     ) -> None:
-        super().__init__(as_gabor_prior(prior, image_shape), seed, layout=layout)
+        super().__init__(as_gabor_prior(prior, image_shape), seed, layout=layout, saveable=saveable)
 
 
 @register
 class FeatureSpecificInitializer(PriorInitializer):
-    """Starts a classifier's last layer from a `FeatureSpecificPrior`: its kernel, and its bias.
+    """Starts a model's last layer from a `FeatureSpecificPrior`: its kernel, and its bias.
 
     Example:
         >>> (x, y), _ = kg.data.load_sample()
@@ -109,17 +119,24 @@ class FeatureSpecificInitializer(PriorInitializer):
         preset: str = "default",
         num_outputs: int | None = None,
         seed: Any = None,
+        loss: Any = None,
+        sample_weight: Any = None,
+        class_weight: dict[int, float] | None = None,
     ) -> "FeatureSpecificInitializer":
         """Fit the prior to what `backbone` outputs in training. The backbone is left as it is.
 
         Args:
-            backbone: The built model below the head.
-            x: Images, or a data set that yields images and labels.
-            y: The labels, if `x` is an array.
+            backbone: The built model below the head. If it outputs a map or a sequence, the head
+                is a Dense layer or a 1×1 convolution with a target for each position.
+            x: Inputs, or a data set that yields inputs and targets.
+            y: The targets, if `x` is an array.
             preset: `"default"` or `"paper"`, as in `FeatureSpecificPrior.from_features`.
-            num_outputs: The head's width, by default the number of classes. 1 is a binary head.
+            num_outputs: The head's width. By default the targets give it. 1 is a binary head.
             seed: For the draw.
+            loss: The Keras loss that training will use. Pass it to regress whole numbers, which
+                are otherwise taken as classes.
+            sample_weight: As in `fit`.
+            class_weight: As in `fit`.
         """
-        from keras_gabor.model.head import fit_to_backbone
-
-        return cls(fit_to_backbone(backbone, x, y, preset, num_outputs), seed)
+        data = Data(backbone, x, y, sample_weight, class_weight)
+        return cls(fit_to_backbone(data, preset, num_outputs, loss), seed)

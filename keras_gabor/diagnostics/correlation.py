@@ -11,7 +11,7 @@ from keras_gabor.checks import check_count
 from keras_gabor.diagnostics.draws import Draws
 from keras_gabor.diagnostics.results import Estimate
 from keras_gabor.model.plans import Priors
-from keras_gabor.priors.discriminant import class_sums
+from keras_gabor.fitting.rows import one_hot
 from keras_gabor.seeds import Seed
 
 MAX_BLOCK = 500
@@ -49,7 +49,7 @@ def _block(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarr
     counts = np.bincount(labels)
     scores = (logits - logits.mean(axis=0)).astype("float64").T
     scores /= np.maximum(scores.std(axis=1, keepdims=True), 1e-30)
-    sums = class_sums(scores, labels)
+    sums = one_hot(labels, len(counts)).T @ scores
     terms = []
     for partners, num_pairs in (
         (sums[labels] - scores, counts @ (counts - 1)),

@@ -1,27 +1,30 @@
 """How fast a network learns from a prior's draws: the paper's section 4.4."""
 
-import contextlib
 import dataclasses
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
-from keras_gabor.backend import Tensor, compiled, training_loop
+from keras_gabor.backend import Tensor, compiled, to_numpy
 from keras_gabor.checks import check_count, invalid
 from keras_gabor.diagnostics.draws import read_examples
-from keras_gabor.diagnostics.predictions import decide
 from keras_gabor.diagnostics.results import Estimate
-from keras_gabor.model.calibration import batch_size as inference_batch_size
-from keras_gabor.model.hooks import hooked
-from keras_gabor.model.initialize import initialize
-from keras_gabor.model.plans import Priors
-from keras_gabor.model.reading import Sample, as_tensors, example_size, shuffled_batches
-from keras_gabor.model.structure import Structure
-from keras_gabor.priors.labels import read_labels
+from keras_gabor.diagnostics.scores import Score
+from keras_gabor.diagnostics.tapes import shuffled_batches, tape_of
+from keras_gabor.diagnostics.training import Twin, copy_optimizer, training_loop
+from keras_gabor.graph.hooks import run
+from keras_gabor.graph.slots import check_built
+from keras_gabor.graph.structure import Structure
+from keras_gabor.inputs.batches import Batch, Data, as_tensors
+from keras_gabor.inputs.examples import Examples
+from keras_gabor.inputs.tasks import Task, find_task
+from keras_gabor.model.initialize import make_draft
+from keras_gabor.model.plans import Plan, Priors
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
 
@@ -30,13 +33,19 @@ MAX_STACK_VALUES = 2**21
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Curves(Estimate):
-    """Validation accuracy in training. `values` is `(runs, steps)`; `mean` and `stderr` are curves.
+    """The validation score in training. `values` is `(runs, steps)`; `mean` and `stderr` are curves.
 
     Attributes:
         steps: The number of updates before each measurement, from 0.
+        metric: `"accuracy"`, or `"R²"` for a regression. Several outputs give their mean.
+        start_seconds: The time that each run's start took.
+        step_seconds: The median time of an update.
     """
 
     steps: np.ndarray
+    metric: str = "accuracy"
+    start_seconds: np.ndarray | None = None
+    step_seconds: float | None = None
 
     def steps_to(self, accuracy: float) -> int | None:
         """Return the first step at which the mean curve reaches `accuracy`, or None."""
@@ -48,49 +57,83 @@ class Curves(Estimate):
         return f"{first} at first, {last} after {self.steps[-1]} steps ({len(self.values)} runs)"
 
 
-class _Logits(keras.Model):
-    """Trains the user's layers, and leaves the user's optimizer and loss alone."""
-
-    def __init__(self, structure: Structure) -> None:
-        super().__init__(autocast=False, name="trainer")
-        self.model, self._logits = structure.model, structure.logits
-        self.built = True
-
-    def call(self, x: Any, training: bool = False) -> Tensor:
-        def call_model(hooks: Any) -> Any:
-            with hooked(hooks):
-                return self.model(x, training=training)
-
-        return self._logits(call_model)
+def _default_loss(task: Task | None) -> Any:
+    if task is None or task.family == "regression":
+        return task and keras.losses.MeanSquaredError()
+    if task.family == "binary":
+        return keras.losses.BinaryCrossentropy(from_logits=True)
+    if task.is_sparse:
+        return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return keras.losses.CategoricalCrossentropy(from_logits=True)
 
 
-@contextlib.contextmanager
-def _restored(variables: list[Any]) -> Iterator[None]:
-    values = [np.array(ops.convert_to_numpy(variable)) for variable in variables]
-    try:
-        yield
-    finally:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+class Trainer:
+    """Trains copies of a model's weights as `fit` would, from one start after another."""
 
+    def __init__(self, structure: Structure, first: Batch) -> None:
+        self.structure, model = structure, structure.model
+        loss = getattr(model, "loss", None)
+        outputs = structure.outputs
+        tasks = [find_task(outputs, index, first, loss) for index in range(len(outputs))]
+        self.tasks = [task for task in tasks if task is not None]
+        if not self.tasks:
+            raise ValueError("Training needs targets. Pass `y`, or a data set that yields them.")
+        self._has_own_loss = loss is not None and all(task.follows_loss for task in self.tasks)
+        self._twin = twin = Twin(structure, on_logits=not self._has_own_loss)
+        if self._has_own_loss:
+            twin.output_names = getattr(model, "output_names", None)
+            weights = model._compile_loss._user_loss_weights
+            twin.compile(copy_optimizer(model, twin), loss, weights, auto_scale_loss=False)
+        else:
+            twin.compile(copy_optimizer(model, twin), list(map(_default_loss, tasks)))
+        twin.optimizer.build(twin.trainable_variables)
+        self._unused_optimizer = [np.array(v.numpy()) for v in twin.optimizer.variables]
+        self._train = training_loop(twin)
+        self._is_built = False
 
-def _trainer(structure: Structure) -> keras.Model:
-    own = getattr(structure.model, "optimizer", None)
-    optimizer = keras.optimizers.Adam() if own is None else type(own).from_config(own.get_config())
-    binary = structure.num_outputs == 1
-    loss = keras.losses.BinaryCrossentropy if binary else keras.losses.SparseCategoricalCrossentropy
-    trainer = _Logits(structure)
-    trainer.compile(optimizer, loss(from_logits=True))
-    trainer.optimizer.build(trainer.trainable_variables)
-    return trainer
+        def predict(values: list[Tensor], x: Any) -> list[Tensor]:
+            with keras.StatelessScope(list(zip(model.variables, values, strict=True))):
+                return structure.all_logits(lambda hooks: run(model, x, hooks))
 
+        self._predict = compiled(predict)
 
-def _stacks(source: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-    """Stack runs of equal batches, up to a size that bounds the memory."""
-    for (count, size), run in itertools.groupby(source, lambda b: (len(b[1]), example_size(b[0]))):
-        while chunk := list(itertools.islice(run, MAX_STACK_VALUES // (count * size) + 1)):  # noqa: B031
-            inputs, targets = zip(*chunk, strict=True)
-            yield as_tensors(keras.tree.map_structure(lambda *a: np.stack(a), *inputs)), targets
+    def restart(self, values: list[Tensor]) -> None:
+        variables = [*self._twin.copies, *self._twin.optimizer.variables]
+        for variable, value in zip(variables, [*values, *self._unused_optimizer], strict=True):
+            variable.assign(ops.copy(ops.convert_to_tensor(value)))
+
+    def _as_trained(self, batch: Batch) -> Batch:
+        """Return the batch with its targets and weights as the twin's loss takes them."""
+        read = {task.index: task.read(batch) for task in self.tasks}  # This checks them too.
+        if self._has_own_loss:
+            return batch
+        unused = (np.zeros(len(batch), "float32"),) * 2
+        pairs = [read.get(index, unused) for index in range(len(self.structure.outputs))]
+        return Batch(batch.x, *map(list, zip(*pairs, strict=True)))
+
+    def train(self, batches: Iterator[Batch]) -> Iterator[float]:
+        """Train on runs of equal batches at a time, and yield the seconds of a step in each."""
+        for _, equals in itertools.groupby(batches, lambda batch: (len(batch), batch.shapes)):
+            for first in equals:
+                room = MAX_STACK_VALUES // (len(first) * first.example_size)
+                chunk = list(map(self._as_trained, [first, *itertools.islice(equals, room)]))  # noqa: B031
+                if not self._is_built:  # Its losses make variables, which a loop may not.
+                    self._twin._symbolic_build(data_batch=as_tensors(chunk[0].parts))
+                    self._is_built = True
+                stack = chunk[0].map(lambda *arrays: np.stack(arrays), *chunk[1:])
+                began = time.perf_counter()
+                self._train(*as_tensors(stack.parts[: 2 if stack.weight is None else 3]))
+                to_numpy(self._twin.optimizer.iterations)  # Waits for the device.
+                yield (time.perf_counter() - began) / len(chunk)
+
+    def scores(self, examples: Examples) -> list[Score]:
+        values = [ops.convert_to_tensor(copy) for copy in self._twin.copies]
+        scores = [Score(task) for task in self.tasks]
+        for _, batch in examples.batches(self.structure.batch_size):
+            logits = tree.map_structure(to_numpy, self._predict(values, as_tensors(batch.x)))
+            for task, score in zip(self.tasks, scores, strict=True):
+                score.add(batch, logits[task.index])
+        return scores
 
 
 def training_curves(
@@ -99,7 +142,9 @@ def training_curves(
     y: Any = None,
     *,
     validation_data: Any,
-    priors: Priors = "gabor",
+    sample_weight: Any = None,
+    class_weight: dict[int, float] | None = None,
+    priors: Priors | None = "gabor",
     num_runs: int = 5,
     num_steps: int = 1000,
     num_points: int = 20,
@@ -107,61 +152,62 @@ def training_curves(
     seed: Seed = None,
     verbose: bool | None = None,
 ) -> Curves:
-    """Train from `initialize(model, x, y, priors=priors)` several times, and return the accuracy.
+    """Train from `initialize(model, x, y, priors=priors)` several times, and return the score.
 
-    It trains on cross-entropy, with a fresh copy of a compiled model's optimizer, or else Adam at
-    1e-3. For one seed, every prior sees the same batches.
+    It trains copies of the weights, with a compiled model's loss and a new optimizer like its own.
+    Otherwise it uses cross-entropy or squared error, and Adam at 1e-3. For one seed, every prior
+    sees the same batches.
 
     Args:
-        validation_data: A pair `(x, y)`, or a data set.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a data set.
+        priors: As in `initialize`, or None for the start that the model's own initializers give.
         num_steps: The number of updates in a run.
         num_points: How many times to measure, besides before the first update.
         batch_size: For arrays. A data set keeps its own batches, and is repeated as needed.
     """
-    for name, value in {
-        "num_runs": num_runs,
-        "num_steps": num_steps,
-        "num_points": num_points,
-    }.items():
-        check_count(name, value)
-    held_out = validation_data if isinstance(validation_data, tuple | list) else (validation_data,)
-    structure, inputs, targets = read_examples(model, *held_out[:2])
-    if targets is None:
-        raise invalid("validation_data", "inputs with labels", "no labels")
+    check_built(model)
+    check_count("num_runs", num_runs)
+    check_count("num_steps", num_steps)
+    check_count("num_points", num_points)
+    check_count("batch_size", batch_size)
     if isinstance(x, Iterator):
         raise invalid("x", "arrays, or a data set that can be read more than once", x)
-    num_classes = max(structure.num_outputs, 2)
-    test = Sample(inputs, read_labels(targets, num_classes)[0])
-    trainer = _trainer(structure)
-    train = training_loop(trainer)
-
-    @compiled
-    def predict(values: list[Tensor], x: Any) -> Tensor:
-        with keras.StatelessScope(list(zip(model.variables, values, strict=True))):
-            return decide(trainer(x))
-
-    def accuracy() -> float:
-        values = [ops.convert_to_tensor(variable) for variable in model.variables]
-        size = inference_batch_size(structure)
-        parts = (test[start : start + size].x for start in range(0, len(test), size))
-        predicted = [ops.convert_to_numpy(predict(values, as_tensors(part))) for part in parts]
-        return float(np.mean(np.concatenate(predicted) == test.labels))
-
+    held_out = validation_data if isinstance(validation_data, tuple | list) else (validation_data,)
+    validation = read_examples(Data(model, *held_out))
+    if validation.read([0]).y is None:
+        raise invalid("validation_data", "inputs with labels", "no labels")
+    data = Data(model, x, y, sample_weight, class_weight)
+    if tape := tape_of(data, num_runs * num_steps) if data.is_stream else None:
+        data = Data(model, tape)
+    first = data.first()
+    structure = Structure(model, first.x)
+    trainer = Trainer(structure, first)
     steps = np.unique(np.ceil(np.linspace(0, num_steps, num_points + 1)).astype(int))
+    start_seconds: list[float] = []
+    step_seconds: list[float] = []
 
-    def measurements() -> Iterator[float]:
-        for random in np.random.default_rng(make_generator(seed).integers(2**63)).spawn(num_runs):
+    def measurements() -> Iterator[list[Score]]:
+        runs = np.random.default_rng(make_generator(seed).integers(2**63)).spawn(num_runs)
+        for index, random in enumerate(runs):
             start, order = random.spawn(2)
-            with _restored([*model.variables, *trainer.optimizer.variables]):
-                initialize(model, x, y, priors=priors, seed=start)
-                source = shuffled_batches(model, x, y, batch_size, order)
-                for count in np.diff(steps, prepend=0):
-                    for inputs, targets in _stacks(itertools.islice(source, count)):
-                        labels = read_labels(np.concatenate(targets), num_classes)[0]
-                        train(inputs, ops.array(labels.reshape(len(targets), -1, 1), "int32"))
-                    yield accuracy()
+            began = time.perf_counter()
+            draft = make_draft(structure, data, Plan(rest=None) if priors is None else priors, start)
+            start_seconds.append(time.perf_counter() - began)
+            trainer.restart([draft.tensor(variable) for variable in model.variables])
+            if tape:
+                batches = tape.batches(index * num_steps)
+            else:
+                batches = shuffled_batches(next(data.epoch()), batch_size, order)
+            for count in np.diff(steps, prepend=0):
+                step_seconds.extend(trainer.train(map(data.prepare, itertools.islice(batches, count))))
+                yield trainer.scores(validation)
 
-    # Closed at once on an interrupt, so that the weights are back before it is seen.
-    with contextlib.closing(measurements()) as stream:  # type: ignore[type-var]
-        values = list(progress(stream, num_runs * len(steps), "point", verbose))
-    return Curves(np.reshape(values, (num_runs, len(steps))), steps)
+    points = list(progress(measurements(), num_runs * len(steps), "point", verbose))
+    values = [np.mean([score.value for score in scores]) for scores in points]
+    return Curves(
+        np.reshape(values, (num_runs, len(steps))),
+        steps,
+        " and ".join(dict.fromkeys(score.name for score in points[0])),
+        np.array(start_seconds),
+        float(np.median(step_seconds)),
+    )

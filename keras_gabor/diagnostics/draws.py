@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,48 +14,58 @@ from keras import ops
 
 from keras_gabor.backend import Tensor, compiled
 from keras_gabor.checks import check_count
-from keras_gabor.model.hooks import batch_norms, run
-from keras_gabor.model.plans import Priors, assign_priors, fixed_starts
-from keras_gabor.model.reading import Sample, as_tensors, batches, is_stream, peek, read_first
-from keras_gabor.model.structure import Structure
+from keras_gabor.graph.hooks import run
+from keras_gabor.graph.slots import check_built
+from keras_gabor.graph.structure import MAX_BATCH_SIZE, MIN_BATCH_SIZE, Structure
+from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.inputs.examples import Examples, read_first
+from keras_gabor.inputs.labels import read_labels
+from keras_gabor.model.drafting import choose_priors
+from keras_gabor.model.plans import Priors
 from keras_gabor.priors.kernels import sample_kernel
-from keras_gabor.priors.labels import read_labels
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
 
 MAX_STREAM_EXAMPLES = 10_000
 MAX_STREAM_VALUES = 2**27
 MAX_BATCH_ACTIVATIONS = 2**25
+MAX_CALL_SIZE = 500
 SMALL_NETWORK = 2**14  # Activations for each example.
 MAX_RESIDENT_VALUES = 2**23  # Inputs up to this size stay on the device.
 
 
-def read_examples(model: Any, x: Any, y: Any = None) -> tuple[Structure, Any, Any]:
-    """Return the model's structure, with all of an array or the start of a stream."""
-    example, _, source = peek(batches(model, x, y))
-    structure = Structure(model, example)
-    size = sum(math.prod(part.shape) for part in keras.tree.flatten(example))
-    limit = min(MAX_STREAM_EXAMPLES, MAX_STREAM_VALUES // size + 1) if is_stream(x) else 2**62
-    return structure, *read_first(source, limit)
+def read_examples(data: Data) -> Examples:
+    """Return all of some arrays, or the start of a stream."""
+    limit = min(MAX_STREAM_EXAMPLES, MAX_STREAM_VALUES // data.first().example_size + 1)
+    return read_first(data, limit if data.is_stream else sys.maxsize)
 
 
 class Draws:
     """A model, some inputs, and the priors to draw its weights from."""
 
     def __init__(self, model: Any, x: Any, y: Any, priors: Priors) -> None:
-        self.structure, inputs, self._targets = read_examples(model, x, y)
-        self.sample = Sample(inputs)
-        self.priors = assign_priors(self.structure, priors)
-        starts = {id(w): value for w, value in fixed_starts(model, priors, self.priors)}
+        check_built(model)
+        data = Data(model, x, y)
+        self.first = data.first()
+        self.structure = Structure(model, self.first.x)
+        self.outputs = self.structure.outputs  # Found by running the model, so not in a trace.
+        self.sample = read_examples(data)
+        self._draft = choose_priors(self.structure, priors, np.random.default_rng(0))
+        self.priors = self._draft.priors
+        if not self.priors:
+            raise ValueError("No trainable Dense or convolution kernel was chosen to take a prior.")
         drawn = {id(slot.kernel) for slot in self.priors}
         self._fixed = [weight for weight in model.weights if id(weight) not in drawn]
-        self._values = [ops.convert_to_tensor(starts.get(id(w), w), w.dtype) for w in self._fixed]
+        self._values = [self._draft.tensor(weight) for weight in self._fixed]
 
     def classes(self) -> tuple[np.ndarray, np.ndarray]:
         """The labels that occur, and each example's place among them."""
-        if self._targets is None:
+        if self.first.y is None:
             raise ValueError("This diagnostic needs labels. Pass `y`, or a data set that has them.")
-        classes, places = np.unique(read_labels(self._targets)[0], return_inverse=True)
+        labels = np.empty(len(self.sample), "int64")
+        for rows, batch in self.sample.batches(self.structure.batch_size):
+            labels[rows] = read_labels(batch.y)[0]
+        classes, places = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"Expected two or more classes. Received only the label {classes[0]}.")
         return classes, places
@@ -62,19 +73,23 @@ class Draws:
     def _groups(self) -> list[list[np.ndarray]]:
         """The rows of each batch, grouped by the compiled call that takes them."""
         count, activations = len(self.sample), self.structure.activation_size
-        size = int(np.clip(MAX_BATCH_ACTIVATIONS // activations, 16, 500))
+        size = int(np.clip(MAX_BATCH_ACTIVATIONS // activations, MIN_BATCH_SIZE, MAX_CALL_SIZE))
+        norms = self.structure.batch_norms
         # Batch norm must not see a batch of one class.
-        norms = batch_norms(self.structure.model)
         order = np.random.default_rng(0).permutation(count) if norms else np.arange(count)
+        calls = [np.sort(order[rows]) for rows in self.sample[order].split(size)]
+        if norms or activations > SMALL_NETWORK:
+            return [[rows] for rows in calls]
         # A small network runs faster on batches that fit the cache, several to a call.
-        split = activations < SMALL_NETWORK and not norms
-        return [
-            [
-                np.sort(rows)
-                for rows in np.array_split(group, math.ceil(len(group) / 125) if split else 1)
-            ]
-            for group in np.array_split(order, math.ceil(count / size))
-        ]
+        return [np.array_split(rows, math.ceil(len(rows) / MAX_BATCH_SIZE)) for rows in calls]
+
+    def _draw(self, random: np.random.Generator) -> np.ndarray:
+        """Return one draw of every kernel as one vector, which reaches the device in one copy."""
+        kernels = []
+        for slot, prior in self.priors.items():
+            kernel = sample_kernel(prior, tuple(slot.kernel.shape), slot.layout, random)
+            kernels.append(self._draft.constrained(slot.kernel, kernel).ravel())
+        return np.concatenate(kernels)
 
     def run(
         self,
@@ -89,6 +104,7 @@ class Draws:
         """
         check_count("num_draws", num_draws)
         model, kernels = self.structure.model, [slot.kernel for slot in self.priors]
+        norms = self.structure.batch_norms
         ends = np.cumsum([0, *(math.prod(kernel.shape) for kernel in kernels)]).tolist()
 
         @compiled
@@ -99,23 +115,19 @@ class Draws:
             drawn = [ops.cast(value, k.dtype) for value, k in zip(drawn, kernels, strict=True)]
             state = zip([*kernels, *self._fixed], [*drawn, *fixed], strict=True)
             with keras.StatelessScope(list(state)):
-                calls = (functools.partial(run, model, x, batch_statistics=True) for x in inputs)
+                calls = (functools.partial(run, model, x, batch_norms=norms) for x in inputs)
                 return [measure(call) for call in calls]
 
         def load(group: list[np.ndarray]) -> list[Any]:
-            return [as_tensors(self.sample[rows].x) for rows in group]
+            return [as_tensors(self.sample.read(rows).x) for rows in group]
 
         groups = self._groups()
         parts = [rows for group in groups for rows in group]
-        size = sum(array.size for array in keras.tree.flatten(self.sample.x))
+        size = len(self.sample) * self.first.example_size
         resident = [load(group) for group in groups if size <= MAX_RESIDENT_VALUES]
 
         def one_draw(random: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-            draws = [
-                sample_kernel(prior, tuple(slot.kernel.shape), slot.layout, random).ravel()
-                for slot, prior in self.priors.items()
-            ]
-            flat = ops.convert_to_tensor(np.concatenate(draws))
+            flat = ops.convert_to_tensor(self._draw(random))
             calls = (forward(flat, self._values, x) for x in resident or map(load, groups))
             results = (ops.convert_to_numpy(result) for call in calls for result in call)
             return list(zip(parts, results, strict=True))

@@ -11,7 +11,7 @@ from keras import ops, tree
 from keras_gabor.backend import Tensor, dtype_of
 from keras_gabor.diagnostics.draws import Draws
 from keras_gabor.diagnostics.results import plain, standard_error
-from keras_gabor.model.hooks import leaves, linear_call
+from keras_gabor.graph.hooks import leaves, linear_call
 from keras_gabor.model.plans import Priors
 from keras_gabor.seeds import Seed
 
@@ -122,4 +122,4 @@ def activation_scales(
             )
             for name, mean, std in zip(order, np.transpose(means), np.transpose(stds), strict=True)
         }
-    return Scales(scales, float(tree.flatten(draws.sample[:100].x)[0].std()))
+    return Scales(scales, float(tree.flatten(draws.first.x)[0].std()))

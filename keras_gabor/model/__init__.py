@@ -1,1 +1,1 @@
-"""Priors on whole models: finding the layers, reading the data, and setting the weights."""
+"""Calls that act on a whole model."""

@@ -4,34 +4,85 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
 from keras_gabor.backend import gather_workers, to_numpy
-from keras_gabor.model.calibration import batch_size, calibrate
-from keras_gabor.model.head import fit_head, read_head_sample
-from keras_gabor.model.plans import Plan, Priors, as_plan, assign_priors, bias_start, fixed_starts
-from keras_gabor.model.reading import Sample, batches, peek, read_first
-from keras_gabor.model.slots import Kernels, Slot
-from keras_gabor.model.structure import Structure
-from keras_gabor.priors.base import Prior
-from keras_gabor.priors.kernels import sample_kernel
-from keras_gabor.priors.labels import check_every_class
+from keras_gabor.checks import check_choice
+from keras_gabor.fitting.draft import Draft
+from keras_gabor.fitting.head import FitHead
+from keras_gabor.fitting.reading import find_tasks, sample_for
+from keras_gabor.graph.marks import marked
+from keras_gabor.graph.slots import Kernels, check_built
+from keras_gabor.graph.structure import Structure
+from keras_gabor.inputs.batches import Data
+from keras_gabor.model.drafting import choose_priors
+from keras_gabor.model.plans import Plan, Priors, as_plan
+from keras_gabor.model.records import record
+from keras_gabor.model.report import Start
 from keras_gabor.seeds import Seed, make_generator
 
 
-def _pooled(sample: Sample, variable: keras.Variable) -> Sample:
-    """Join the samples of all workers, each of which may have read its own shard."""
-    x = tree.map_structure(lambda array: gather_workers(array, variable), sample.x)
-    if sample.labels is None or sample.counts is None:
-        return Sample(x)
-    counts = gather_workers(sample.counts, variable).reshape(-1, len(sample.counts))
-    pooled = Sample(x, gather_workers(sample.labels, variable), counts.sum(axis=0))
-    check_every_class(counts.sum(axis=0), " If a long data set is sorted by class, shuffle it.")
-    return pooled.in_turn() if len(counts) > 1 else pooled
+def make_draft(
+    kernels: Kernels,
+    data: Data | None,
+    priors: Priors,
+    random: np.random.Generator,
+    *,
+    restart: bool | None = None,
+    stem: Any = None,
+    head: Any = None,
+) -> Draft:
+    """Return the weights that `initialize` would set."""
+    draft, plan = choose_priors(kernels, priors, random, restart, stem), as_plan(priors)
+    steps = plan.all_steps() if plan else []
+    if steps and data is not None:
+        draft.tasks = find_tasks(draft.structure, data, head)
+        draft.sample = sample_for(draft.structure, data, draft.tasks)
+    for step in steps:
+        step.apply(draft)
+    return draft
 
 
-def _draw(slot: Slot, prior: Prior, random: np.random.Generator) -> None:
-    slot.kernel.assign(sample_kernel(prior, tuple(slot.kernel.shape), slot.layout, random))
+def _commit(draft: Draft) -> None:
+    """Give the model the draft's values: all of them, even if the user interrupts."""
+    changes = []
+    for weight in draft.kernels.model.weights:
+        if id(weight) in draft.values:
+            # Workers must agree to the last bit, so all take the first one's.
+            value = gather_workers(to_numpy(draft.values[id(weight)])[None], weight)[0]
+            value = marked(value, weight.dtype) if id(weight) in draft.ours else value
+            changes.append((weight, ops.convert_to_tensor(value, weight.dtype)))
+
+    def assign_all() -> None:
+        for weight, value in changes:
+            weight.assign(value)
+        for slot, prior in draft.priors.items():
+            record(slot, prior)
+
+    try:
+        assign_all()
+    except BaseException:
+        assign_all()
+        raise
+
+
+def _remarks(draft: Draft, plan: Plan, data: Data | None, stem: Any, head: Any) -> list[str]:
+    remarks = []
+    if plan.stem is not None and stem is not False and not draft.structure.stems(stem):
+        remarks.append(
+            "No stem was found: no kernel wider than 1×1 reads the input. Name one with `stem=`."
+        )
+    if draft.sample is None:
+        return remarks + ["No data was given, so nothing was fitted."] * (data is None)
+    wants_head = head is not False and any(isinstance(s, FitHead) for s in plan.all_steps())
+    if wants_head and not draft.tasks:
+        remarks.append(
+            "No head was fitted. That takes targets, and a Dense layer or a convolution that "
+            "alone leads to an output."
+        )
+    part = "" if draft.sample.is_whole else "the first "
+    remarks.append(f"Sampled from {part}{draft.sample.counts.sum():,} examples.")
+    return remarks
 
 
 def initialize(
@@ -39,78 +90,69 @@ def initialize(
     x: Any = None,
     y: Any = None,
     *,
+    sample_weight: Any = None,
+    class_weight: dict[int, float] | None = None,
     priors: Priors = "gabor",
+    restart: bool = False,
     seed: Seed = None,
     stem: Any = None,
     head: Any = None,
-) -> dict[str, Prior]:
-    """Draw new weights for a built model, in place. After an error, no weight has changed.
+) -> Start:
+    """Give a built model's fresh layers a structured start, in place.
 
-    A plan restarts every trainable Dense, convolution and normalization layer. Frozen layers stay
-    as they are, so freeze a pretrained backbone first. With images, the default plan calibrates
-    the stem and sets batch norm's statistics. With labels too, it fits the first hidden
-    convolutions and the head.
+    Trained weights are kept, and so is any start that the model's author chose: only white noise
+    is replaced. With inputs, the default plan calibrates the stem and sets batch norm's
+    statistics. With targets too, it fits some hidden layers and each head. After an error, no
+    weight has changed.
 
     Args:
-        model: A Sequential, Functional or subclassed model.
-        x: Inputs as `fit` would get them: arrays, or a data set of batches. Only a part is read.
-        y: Class labels, if `x` is an array: integers, a column or one-hot rows.
-        priors: `"gabor"`, `"paper"`, `"he"` or `"glorot"`; or a mapping from layer name to prior,
-            which draws those layers alone.
+        model: A Sequential, Functional or subclassed model. If it is compiled, its loss says what
+            the task is.
+        x: Inputs as `fit` would get them: arrays, or a data set of batches.
+        y: Targets as `fit` would get them, if `x` is an array.
+        sample_weight: As in `fit`.
+        class_weight: As in `fit`.
+        priors: `"gabor"`, `"paper"`, `"he"`, `"glorot"` or a `Plan`. A mapping from layer name to
+            prior draws just those layers, trained or not.
+        restart: Whether to also draw the layers that hold trained weights. Frozen ones stay.
         seed: An integer, a `keras.random.SeedGenerator` or None.
         stem: The stem's name, a list of names, or False for none. By default it is found.
-        head: The head's name, or False to ignore the labels. By default it is found.
+        head: A head's name, a list of names, or False to ignore the targets. By default each
+            output's head is found.
 
     Returns:
-        The prior of each layer that was set, at the scale it was given, for use as `priors=`.
+        A `Start`: the prior of each kernel that was set, for use as `priors=`. Print it to see
+        what was drawn, fitted and kept.
 
     Example:
         >>> (x, y), _ = kg.data.load_sample()
         >>> model = kg.data.paper_cnn((28, 28, 1), num_classes=10)
-        >>> priors = kg.initialize(model, x / 255, y, seed=0)
-        >>> [type(prior).__name__ for prior in priors.values()]
-        ['GaborPrior', 'FeatureSpecificPrior']
+        >>> print(kg.initialize(model, x / 255, y, seed=0))
+        layer  action  why
+        stem   fitted  the stem, calibrated on the inputs
+        head   fitted  the head, for 10 classes, on 3,000 examples
+        Sampled from 3,000 examples.
     """
-    kernels, plan = Kernels(model), as_plan(priors) or Plan()
-    structure = head_slot = sample = None
-    if x is not None or y is not None:
-        example, labels, source = peek(batches(model, x, y))
-        structure = Structure(model, example)
-    chosen = assign_priors(structure or kernels, priors, stem)
-    anchor = next(iter(chosen)).kernel
-    if structure and plan.head and labels is not None and head is not False:
-        head_slot = structure.head(head)
-        num_features, num_outputs = head_slot.shape[-2:]
-        sample = _pooled(
-            read_head_sample(source, example, num_features, num_outputs, plan.head), anchor
-        )
-    elif structure:
-        sample = _pooled(Sample(read_first(source, batch_size(structure))[0]), anchor)
-    # Workers must agree, so all take the first one's seed and, at the end, its weights.
-    shared_seed = gather_workers(make_generator(seed).integers(2**52, size=1), anchor)[0]
-    random = np.random.default_rng(shared_seed)
-
-    # Assignments inside the scope are only staged.
-    with keras.StatelessScope() as scope:
-        for slot, prior in chosen.items():
-            _draw(slot, prior, random)
-        for weight, value in fixed_starts(model, priors, chosen):
-            weight.assign(value)
-        if structure and sample and (plan.stem or plan.head or as_plan(priors) is None):
-            calibrate(structure, plan, chosen, sample, random)
-            if plan.head and head_slot in chosen:
-                chosen[head_slot] = fit_head(structure, head_slot, sample, plan.head)
-                _draw(head_slot, chosen[head_slot], random)
-                if head_slot.bias is not None:
-                    head_slot.bias.assign(bias_start(head_slot, chosen[head_slot]))
-    staged = [(weight, scope.get_current_value(weight)) for weight in model.weights]
-    values = [(weight, to_numpy(value)) for weight, value in staged if value is not None]
-    for weight, value in values:
-        if not np.isfinite(value).all():
-            raise ValueError(
-                f"The new {weight.path} holds NaN or infinity: the model's activations overflow on "
-                "this data. Scale the inputs, and check any frozen weights."
-            )
-    for weight, value in values:
-        weight.assign(ops.convert_to_tensor(gather_workers(value[None], anchor)[0]))
-    return {slot.name: prior for slot, prior in chosen.items()}
+    check_built(model)
+    check_choice("restart", restart, [True, False])
+    plan = as_plan(priors)
+    has_data = any(part is not None for part in (x, y, sample_weight))
+    data = Data(model, x, y, sample_weight, class_weight) if has_data else None
+    if plan is not None and plan.all_steps():
+        kernels: Kernels = Structure(model, data and data.first().x)
+    else:
+        kernels = Kernels(model)
+    if not model.trainable_weights:
+        raise ValueError("The model has no trainable weights, so there is nothing to initialize.")
+    # Workers must agree, so all take the first one's seed.
+    seeds = gather_workers(make_generator(seed).integers(2**52, size=1), model.weights[0])
+    random = np.random.default_rng(seeds[0])
+    draft = make_draft(kernels, data, priors, random, restart=restart, stem=stem, head=head)
+    names = [n for n in (*kernels.layers, *kernels.slots) if n in draft.notes]
+    start = Start(
+        {slot.name: prior for slot, prior in draft.priors.items()},
+        {name: draft.notes[name] for name in names},
+        _remarks(draft, plan, data, stem, head) if plan and plan.all_steps() else [],
+    )
+    _commit(draft)
+    return start

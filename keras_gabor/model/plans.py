@@ -1,47 +1,87 @@
-"""What `priors=` means: which prior each kernel gets."""
+"""Plans: which priors a model's kernels are drawn from, and the steps that then fit them."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from keras_gabor.backend import Tensor
-from keras_gabor.checks import invalid
-from keras_gabor.model.slots import Kernels, Slot, named_layers
-from keras_gabor.model.structure import Structure
-from keras_gabor.priors.base import Prior, as_prior
-from keras_gabor.priors.configs import is_tfp_distribution
-from keras_gabor.priors.custom import DistributionPrior
-from keras_gabor.priors.feature_specific import FeatureSpecificPrior
+from keras_gabor.checks import check_choice, check_count, invalid
+from keras_gabor.fitting.batch_norm import SetBatchNorm
+from keras_gabor.fitting.draft import Step
+from keras_gabor.fitting.head import FitHead
+from keras_gabor.fitting.head_priors import PRESETS as HEAD_PRESETS
+from keras_gabor.fitting.hidden import FitHiddenFilters
+from keras_gabor.fitting.stem import CalibrateStem
+from keras_gabor.priors.base import Prior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A rule for a whole model.
+    """A rule for a whole model: priors to draw from, and steps that fit the draw to the data.
 
-    Attributes:
-        rest: The prior of every trainable kernel that has no other.
+    Args:
+        rest: The prior of every kernel that has no other. With None, each layer keeps the
+            variance of its own initializer.
         stem: The prior of the first convolution.
-        head: The preset of the feature-specific head, used where there are labels.
+        head: The preset of the feature-specific head, used where there are targets.
         calibrate: Whether data sets the stem's scales and biases.
         decorrelate: Whether it also mixes the stem's filters, so that their outputs differ.
-        num_hidden: How many hidden convolutions labels turn into discriminant filters.
+        num_hidden: How many hidden convolutions the targets turn into discriminant filters.
+        steps: Further steps, from `keras_gabor.fitting` or of your own. One of the same class as
+            a step that the settings above ask for takes that step's place.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor", num_hidden=0)  # The default, but for one setting.
+        >>> priors = kg.initialize(kg.data.paper_cnn((28, 28, 1)), priors=plan)
     """
 
-    rest: Prior = dataclasses.field(default_factory=VarianceScalingPrior)
+    rest: Prior | None = dataclasses.field(default_factory=VarianceScalingPrior)
     stem: GaborPrior | None = None
     head: str | None = None
     calibrate: bool = False
     decorrelate: bool = False
     num_hidden: int = 0
+    steps: tuple[Step, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("rest", "stem"):
+            if not isinstance(getattr(self, name), Prior | None):
+                raise invalid(name, "a prior or None", getattr(self, name))
+        check_choice("head", self.head, [*HEAD_PRESETS, None])
+        check_choice("calibrate", self.calibrate, [True, False])
+        check_choice("decorrelate", self.decorrelate, [True, False])
+        check_count("num_hidden", self.num_hidden, low=0)
+        is_sequence = isinstance(self.steps, list | tuple)
+        if not is_sequence or not all(isinstance(step, Step) for step in self.steps):
+            raise invalid("steps", "a sequence of steps", self.steps)
+        object.__setattr__(self, "steps", tuple(self.steps))
+
+    @classmethod
+    def from_preset(cls, name: str = "gabor", **changes: Any) -> "Plan":
+        """Return the `"gabor"`, `"paper"`, `"he"` or `"glorot"` plan, with any settings changed."""
+        return PLANS[check_choice("name", name, PLANS)].replace(**changes)
+
+    def replace(self, **changes: Any) -> "Plan":
+        """Return a copy with some settings changed."""
+        return dataclasses.replace(self, **changes)
+
+    def all_steps(self) -> list[Step]:
+        """Return the steps that `initialize` applies, in their order."""
+        wanted = [
+            (self.calibrate, CalibrateStem(self.decorrelate)),
+            (self.num_hidden, FitHiddenFilters(self.num_hidden)),
+            (self.stem or self.head or self.steps, SetBatchNorm()),
+            (self.head, FitHead(self.head or "default")),
+        ]
+        by_class = {type(step): step for is_wanted, step in wanted if is_wanted}
+        by_class.update({type(step): step for step in self.steps})
+        return sorted(by_class.values(), key=lambda step: step.stage)
 
 
 PLANS = {
     "gabor": Plan(
-        stem=GaborPrior(), head="default", calibrate=True, decorrelate=True, num_hidden=3
+        rest=None, stem=GaborPrior(), head="default", calibrate=True, decorrelate=True, num_hidden=3
     ),
     "paper": Plan(stem=GaborPrior.from_preset("paper"), head="paper"),
     "he": Plan(),
@@ -58,62 +98,3 @@ def as_plan(priors: Priors) -> Plan | None:
     if not isinstance(plan, Plan):
         raise invalid("priors", f"one of {list(PLANS)}, or a mapping from layer to prior", priors)
     return plan
-
-
-def assign_priors(kernels: Kernels, priors: Priors, stem: Any = None) -> dict[Slot, Prior]:
-    """Return the prior of each chosen kernel, before any data is seen."""
-    chosen: dict[Slot, Prior] = {}
-    plan = as_plan(priors)
-    if plan is not None:
-        chosen = {slot: plan.rest for slot in kernels.slots.values() if slot.trainable}
-        if plan.stem is not None:  # Only this needs the model to be run.
-            structure = kernels if isinstance(kernels, Structure) else Structure(kernels.model)
-            for slot in structure.stems(stem):
-                chosen[kernels.slots[slot.name]] = plan.stem.replace(
-                    image_shape=structure.image_shape(slot)
-                )
-    elif isinstance(priors, Mapping):
-        for name, prior in priors.items():
-            slot = kernels.slot(name)
-            if not slot.trainable:
-                raise ValueError(
-                    f"The kernel of {slot.name!r} is frozen, quantized or under LoRA, so a prior "
-                    "would have no effect. Leave it out of `priors`, or make it trainable."
-                )
-            chosen[slot] = (
-                DistributionPrior(prior) if is_tfp_distribution(prior) else as_prior(prior)
-            )
-    if not chosen:
-        raise ValueError("No trainable Dense or convolution kernel was chosen to take a prior.")
-    # In the model's order, so that a draw does not depend on the mapping's.
-    return {slot: chosen[slot] for slot in kernels.slots.values() if slot in chosen}
-
-
-def bias_start(slot: Slot, prior: Prior) -> np.ndarray:
-    return (
-        prior.bias.copy() if isinstance(prior, FeatureSpecificPrior) else np.zeros(slot.bias.shape)
-    )
-
-
-def bias_prior(slot: Slot, prior: Prior) -> Prior:
-    """A bias is normal about its start, with a deviation of 1."""
-    start = bias_start(slot, prior)
-    if start.any():
-        return FeatureSpecificPrior(np.zeros((1, len(start))), 1.0, start)
-    return VarianceScalingPrior(1.0, "none")
-
-
-def fixed_starts(
-    model: Any, priors: Priors, chosen: dict[Slot, Prior]
-) -> Iterator[tuple[Any, Tensor]]:
-    """Yield the starts that are not random: biases and, under a plan, normalization weights."""
-    for slot, prior in chosen.items():
-        if slot.bias is not None:
-            yield slot.bias, bias_start(slot, prior)
-    if as_plan(priors) is None:
-        return
-    for layer, _ in named_layers(model).values():
-        for name in ("gamma", "beta", "moving_mean", "moving_variance"):
-            weight, start = getattr(layer, name, None), getattr(layer, f"{name}_initializer", None)
-            if layer.trainable and weight is not None and start is not None:
-                yield weight, start(weight.shape, dtype=weight.dtype)

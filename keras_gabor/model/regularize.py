@@ -6,8 +6,10 @@ from typing import Any
 import keras
 
 from keras_gabor.checks import check_count, check_number
-from keras_gabor.model.plans import Priors, assign_priors, bias_prior
-from keras_gabor.model.slots import Kernels, Slot, named_layers
+from keras_gabor.graph.slots import Kernels, Slot, named_layers
+from keras_gabor.model.assignment import assign_priors
+from keras_gabor.model.plans import Priors
+from keras_gabor.model.records import bias_prior, recorded_priors
 from keras_gabor.regularizers import PriorRegularizer
 
 DEFAULT_TEMPERATURE = 0.3
@@ -36,7 +38,7 @@ def _check_saved(model: keras.Model, slots: list[Slot]) -> None:
 
 def regularize(
     model: keras.Model,
-    priors: Priors = "gabor",
+    priors: Priors | None = None,
     *,
     num_examples: int,
     temperature: float = DEFAULT_TEMPERATURE,
@@ -51,7 +53,8 @@ def regularize(
 
     Args:
         model: A built model, compiled or not.
-        priors: What `initialize` returned, a plan's name, or any mapping from layer name to prior.
+        priors: A plan, a plan's name, or a mapping from layer name to prior. By default, the priors
+            that `initialize` set in this program, or else the `"gabor"` plan's.
         num_examples: The size of the training set.
         temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That can
             underfit, so the default is lower.
@@ -67,7 +70,10 @@ def regularize(
     strength = check_number("temperature", temperature, 0) / check_count(
         "num_examples", num_examples
     )
-    chosen = assign_priors(Kernels(model), priors)
+    kernels = Kernels(model)
+    if priors is None:
+        priors = recorded_priors(kernels) or "gabor"
+    chosen = assign_priors(kernels, priors)
     if saveable:
         _check_saved(model, list(chosen))
     changes = []

@@ -1,4 +1,4 @@
-"""A classifier head whose weights follow the classes' features."""
+"""A head whose weights follow what its features say of the targets."""
 
 import dataclasses
 import math
@@ -11,18 +11,13 @@ from keras_gabor.backend import Shape, Tensor, dtype_of
 from keras_gabor.checks import check_choice, check_number, check_shape, invalid
 from keras_gabor.priors.base import Prior, register
 from keras_gabor.priors.configs import as_array, settle
-from keras_gabor.priors.labels import check_every_class, read_labels
 from keras_gabor.seeds import Seed, make_generator
-
-PRESETS = ("default", "paper")
-PAPER_EXAMPLES_PER_CLASS = 20
-PAPER_VARIANCE = 0.1
 
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FeatureSpecificPrior(Prior):
-    """A Gaussian over a classifier's last layer, centred on what each feature says of each class.
+    """A Gaussian over a model's last layer, centred on what each feature says of each target.
 
     Build one with `from_features`. It holds statistics, never examples. A shape of rank 1 refers
     to the bias, which is drawn without noise and has a deviation of 1 in the density.
@@ -76,58 +71,34 @@ class FeatureSpecificPrior(Prior):
         class_counts: Any = None,
         use_bias: bool = True,
         dropout: float = 0.0,
+        loss: Any = None,
+        sample_weight: Any = None,
     ) -> "FeatureSpecificPrior":
         """Fit the prior to the head's inputs.
 
         Args:
             features: `(examples, features)`, or the maps `(examples, *size, channels)` that the
                 head sees flattened.
-            labels: Integers, a column of them, or one-hot rows.
-            preset: `"default"` is a shrunk linear discriminant with its bias. `"paper"` is
+            labels: Class indices, one-hot or soft rows, rows of 0 and 1, or values to regress.
+            preset: `"default"` is a calibrated ridge regression with its bias. `"paper"` is
                 Algorithm 2, the centred class means of the first 20 examples of each class.
             num_outputs: The head's width, by default the number of classes. 1 is a binary head.
             class_counts: How common each class is in training, if not as in `labels`.
             use_bias: False for a head that has no bias.
             dropout: The share of the features that training will drop.
+            loss: The Keras loss that training will use. Pass it to regress whole numbers, which
+                are otherwise taken as classes.
+            sample_weight: A weight for each example.
         """
-        from keras_gabor.priors.discriminant import fit_discriminant
+        from keras_gabor.fitting.head_priors import prior_from_features
 
-        check_choice("preset", preset, PRESETS)
-        dropout = min(check_number("dropout", dropout, 0, 1), 0.999)
-        features = np.asarray(features, "float32")
-        labels, num_classes = read_labels(labels, num_outputs and max(num_outputs, 2))
-        if features.ndim < 2 or len(features) != len(labels):
-            raise ValueError(
-                f"Expected features of shape ({len(labels)}, features), a row for each label. "
-                f"Received: {features.shape}"
-            )
-        if not np.isfinite(features).all():
-            raise ValueError("The head's input features hold NaN or infinity.")
-        check_every_class(np.bincount(labels, minlength=num_classes))
-        if preset == "paper":
-            rows = (
-                np.flatnonzero(labels == c)[:PAPER_EXAMPLES_PER_CLASS] for c in range(num_classes)
-            )
-            mean = np.stack([features[row].mean(axis=0).ravel() for row in rows], axis=1)
-            mean, bias = mean - mean.mean(axis=1, keepdims=True), np.zeros(num_classes)
-        else:
-            mean, bias = fit_discriminant(features, labels, class_counts, use_bias, dropout)
-        if num_outputs == 1:
-            mean, bias = np.diff(mean), np.diff(bias)
-        if preset == "paper":
-            scale = math.sqrt(2 / len(mean) / (float(mean.var()) + PAPER_VARIANCE))
-            stddev = scale * math.sqrt(PAPER_VARIANCE)
-            return cls(scale * (mean - mean.mean()), stddev, rescale=True)
-        # A few examples place the mean roughly, so training may move it by its own size.
-        stddev = math.sqrt(float(np.mean(mean**2))) or math.sqrt(2 / len(mean))
-        # Eight bits of each weight are ample, and they make the saved config a third the size.
-        fraction, exponent = np.frexp(mean)
-        return cls(np.ldexp(np.round(fraction * 256) / 256, exponent), stddev, bias, noise=0.01)
+        options = (preset, num_outputs, class_counts, use_bias, dropout, loss, sample_weight)
+        return prior_from_features(features, labels, *options)
 
     def _moments(self, shape: Shape) -> tuple[np.ndarray, float]:
         if tuple(shape) == self.bias.shape:
             return self.bias, 1.0
-        if tuple(shape[-2:]) != self.mean.shape or math.prod(shape) != self.mean.size:
+        if shape[-1] != self.mean.shape[1] or math.prod(shape) != self.mean.size:
             raise ValueError(
                 f"This head prior was fitted for a kernel of shape {self.mean.shape} and a bias of "
                 f"shape {self.bias.shape}. Received: shape={tuple(shape)}. Fit it to this layer's "

@@ -1,0 +1,120 @@
+"""The one training loop, and a model that trains copies of another's weights."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_gabor.backend import Tensor
+from keras_gabor.graph.hooks import Hooks, hooked
+from keras_gabor.graph.structure import Structure
+
+
+def training_loop(model: keras.Model) -> Callable[..., None]:
+    """Return a function that trains a compiled model on each of a stack of batches.
+
+    It takes stacks of inputs, of targets and, optionally, of sample weights. Outside PyTorch,
+    each `train_on_batch` would cost more than a small network's step.
+    """
+    name = keras.backend.backend()
+    module = importlib.import_module(name)
+
+    def batch(stacks: Any, index: Any) -> Any:
+        return tree.map_structure(lambda stack: stack[index], stacks)
+
+    def one_by_one(*stacks: Any) -> None:
+        for index in range(tree.flatten(stacks)[0].shape[0]):
+            model.train_on_batch(*batch(stacks, index))
+
+    def in_graph(*stacks: Any) -> None:
+        def step(index: Tensor) -> list[Tensor]:
+            model.train_step(batch(stacks, index))
+            return [index + 1]
+
+        count = module.shape(tree.flatten(stacks)[0])[0]
+        module.while_loop(lambda index: index < count, step, [0], parallel_iterations=1)
+
+    if name == "tensorflow":
+        return module.function(functools.partial(in_graph), autograph=False, reduce_retracing=True)
+    if name == "torch":
+        return one_by_one
+    # Not `lax.scan`: on a CPU, XLA's convolutions are far slower inside a loop.
+    advance = module.jit(lambda state, data, i: model.train_step(state, batch(data, i))[1])
+
+    def stateless(*stacks: Any) -> None:
+        weights = model.trainable_variables, model.non_trainable_variables
+        variables = (*weights, model.optimizer.variables, model.metrics_variables)
+        state = tuple([variable.value for variable in group] for group in variables)
+        for index in range(tree.flatten(stacks)[0].shape[0]):
+            state = advance(state, stacks, index)
+        for variable, value in zip(tree.flatten(variables), tree.flatten(state), strict=True):
+            variable.assign(value)
+
+    return stateless
+
+
+class Twin(keras.Model):
+    """Runs a model's layers on variables of its own, so that training it leaves the model alone.
+
+    Args:
+        on_logits: Whether to output a list of logits, and not the model's own outputs.
+
+    Attributes:
+        copies: One for each of the model's variables.
+    """
+
+    def __init__(self, structure: Structure, on_logits: bool) -> None:
+        super().__init__(autocast=False, name="twin")
+        originals = structure.model.variables
+        self.copies = [self._copy(variable) for variable in originals]
+        self.built = True
+
+        # In a closure, or Keras would take the model's variables for ours too.
+        def forward(values: list[Tensor], x: Any, training: bool) -> tuple[Any, Any]:
+            def call_model(hooks: Hooks) -> Any:
+                with hooked(hooks):
+                    return structure.model(x, training=training)
+
+            state = list(zip(originals, values, strict=True))
+            with keras.StatelessScope(state, collect_losses=True) as scope:
+                outputs = structure.all_logits(call_model) if on_logits else call_model([])
+            return outputs, ([scope.get_current_value(v) for v in originals], scope.losses)
+
+        self._forward = forward
+
+    def _copy(self, variable: keras.Variable) -> keras.Variable:
+        copy = keras.Variable(
+            ops.convert_to_numpy(variable),
+            dtype=variable.dtype,
+            trainable=variable.trainable,
+            autocast=False,
+            name=variable.name,
+        )
+        copy.regularizer, copy.constraint = variable.regularizer, variable.constraint
+        return copy
+
+    def call(self, x: Any, training: bool = False) -> Any:
+        values = [ops.convert_to_tensor(copy) for copy in self.copies]
+        outputs, (updated, losses) = self._forward(values, x, training)
+        for copy, old, new in zip(self.copies, values, updated, strict=True):
+            if training and new is not old:
+                copy.assign(ops.stop_gradient(new) if "float" in copy.dtype else new)
+        for loss in losses:
+            self.add_loss(loss)
+        return outputs
+
+
+def copy_optimizer(model: keras.Model, twin: Twin) -> keras.optimizers.Optimizer:
+    """Return a new optimizer like the model's, or else Adam, built for the twin."""
+    own = getattr(model, "optimizer", None)
+    if own is None:
+        return keras.optimizers.Adam()
+    optimizer = type(own).from_config(own.get_config())
+    # A config leaves out which variables are spared weight decay.
+    own, new = (getattr(o, "inner_optimizer", o) for o in (own, optimizer))
+    pairs = zip(model.variables, twin.copies, strict=True)
+    new.exclude_from_weight_decay([copy for v, copy in pairs if not own._use_weight_decay(v)])
+    return optimizer

@@ -1,0 +1,148 @@
+"""Collecting the rows that a layer is fitted to: its inputs in training, beside the targets."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_gabor.fitting.draft import Draft
+from keras_gabor.fitting.passes import inputs_of, measure
+from keras_gabor.fitting.patches import Patches
+from keras_gabor.fitting.rows import Noise, NoSignal, Rows, one_hot
+from keras_gabor.graph.slots import Slot
+from keras_gabor.inputs.batches import Batch
+from keras_gabor.inputs.sampling import Sample
+from keras_gabor.inputs.tasks import Task
+
+MAX_POSITIONS = 60_000
+MAX_POSITION_VALUES = 2**24
+NUM_NOISY_EXAMPLES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A layer to be fitted to a task. A slot of None is a head that will follow the model."""
+
+    slot: Slot | None
+    task: Task
+
+
+class _Collector:
+    """Gathers one target's rows, batch by batch."""
+
+    def __init__(self, target: Target, num_examples: int) -> None:
+        self._slot, self._task, self._num_examples = target.slot, target.task, num_examples
+        self._random = np.random.default_rng(0)
+        self._parts: list[tuple[np.ndarray, ...]] = []
+        self._features = np.empty((0, 0), "float32")
+        self._count = 0
+
+    def add(self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: np.ndarray) -> None:
+        targets, weights = self._task.read(batch)
+        weights = weights * (mask.reshape(weights.shape) if mask.size == weights.size else 1)
+        weights[len(np.unique(rows)) :] = 0  # Repeats that only fill the batch.
+        patches = Patches(self._slot and self._slot.layer, maps)
+        chosen = np.flatnonzero(weights)
+        if not len(chosen):
+            return
+        if self._task.is_per_position:
+            width = self._slot.fan_in if self._slot else maps.shape[-1]
+            budget = min(MAX_POSITIONS, MAX_POSITION_VALUES // width)
+            share = math.ceil(budget * len(rows) / self._num_examples)
+            # Each chosen position stands for the labelled ones that were passed over.
+            weights = weights * max(len(chosen) / share, 1)
+            chosen = np.sort(self._random.permutation(chosen)[:share])
+            features = patches.take(_nearest(chosen, weights.shape, patches.places))
+        else:  # A layer that runs at each position, and is then pooled, acts on the mean patch.
+            pooled = patches.pooled()
+            features = pooled.reshape(len(rows), -1, pooled.shape[1]).mean(axis=1)[chosen]
+        targets = targets.reshape(weights.size, -1)[chosen]
+        examples = rows[chosen // weights[0].size]
+        self._parts.append((targets, weights.ravel()[chosen], examples))
+        self._append(features, expected=len(features) * self._num_examples // len(rows))
+
+    def _append(self, features: np.ndarray, expected: int) -> None:
+        """Fill one array, since joining many would need twice the memory."""
+        end = self._count + len(features)
+        if end > len(self._features):
+            size = max(end, expected, 2 * self._count)
+            size = size if self._task.is_per_position else self._num_examples
+            grown = np.empty((size, features.shape[1]), "float32")
+            grown[: self._count] = self._features[: self._count].reshape(-1, features.shape[1])
+            self._features = grown
+        self._features[self._count : end] = features
+        self._count = end
+
+    @property
+    def features(self) -> np.ndarray:
+        return self._features[: self._count]
+
+    def rows(self, sample: Sample) -> Rows:
+        if not self._parts:
+            raise NoSignal("No target has a weight above zero.")
+        task = self._task
+        targets, weights, examples = map(np.concatenate, zip(*self._parts, strict=True))
+        targets = one_hot(targets[:, 0], task.width) if task.is_sparse else targets
+        real_weights = weights * sample.importance[examples]
+        strata = sample.strata[examples]
+        has_classes = task.family == "categorical" or (task.family == "binary" and task.width == 1)
+        if not has_classes or task.index != sample.output or task.is_per_position:
+            return Rows(self.features, targets, real_weights, task.family)
+        # Rare classes are learned best from a balanced sample. The bias makes up for the balance.
+        balanced = weights * np.bincount(strata)[strata] / np.bincount(strata, weights)[strata]
+        frequencies = targets.T @ real_weights / real_weights.sum()
+        return Rows(self.features, targets, balanced, task.family, frequencies)
+
+
+def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]) -> np.ndarray:
+    """Map flat positions of the targets to those of a head whose output may have been resized."""
+    if math.prod(fine) == math.prod(coarse):
+        return indices
+    if len(fine) != len(coarse) or fine[0] != coarse[0]:
+        raise NoSignal(f"Its positions {coarse[1:]} do not map to the targets' {fine[1:]}.")
+    axes = zip(np.unravel_index(indices, fine), fine, coarse, strict=True)
+    return np.ravel_multi_index([(2 * i + 1) * new // (2 * old) for i, old, new in axes], coarse)
+
+
+def _collect(
+    draft: Draft, targets: Sequence[Target], sample: Sample, modes: Sequence[Any], noise: bool
+) -> list[_Collector]:
+    """Run an equal part of the sample for each set of layers that use the batch's statistics."""
+    collectors = [_Collector(target, len(sample)) for target in targets]
+    parts = np.array_split(np.arange(len(sample)), len(modes))
+    for part, batch_norms in zip(parts, modes, strict=True):
+        function = inputs_of(draft, [target.slot for target in targets], batch_norms, noise)
+        for rows, batch, (inputs, masks) in measure(draft, sample.examples[part], function):
+            for collector, target, maps in zip(collectors, targets, inputs, strict=True):
+                collector.add(part[rows], batch, maps, masks[target.task.index])
+    return collectors
+
+
+def collect_rows(draft: Draft, targets: Sequence[Target], sample: Sample) -> list[Rows]:
+    """Return each target's rows, with the noise that training will add to them."""
+    structure = draft.structure
+    # Trained batch norm keeps its moving statistics, though training will use each batch's. Half
+    # of the rows come from each mode, so that the head suits both, and the drift between them.
+    unset = [n for n in structure.batch_norms if id(n.moving_mean) not in draft.ours]
+    modes = [[], unset] if unset and len(sample) > 2 else [[]]
+    results = [c.rows(sample) for c in _collect(draft, targets, sample, modes, noise=False)]
+    noises: list[Noise | None] = [None] * len(targets)
+    if structure.has_noise:
+        few = sample.balanced(min(NUM_NOISY_EXAMPLES, max(len(sample) // 8, 32)))
+        clean, noisy = (_collect(draft, targets, few, modes[:1], noise) for noise in (False, True))
+        noises = [
+            None if np.array_equal(a.features, b.features) else Noise.measure(a.features, b.features)
+            for a, b in zip(clean, noisy, strict=True)
+        ]
+    return [
+        dataclasses.replace(
+            rows,
+            features=rows.features.reshape(-1, *structure.unflattened(target.slot, width)),
+            use_bias=target.slot is None or draft.has_free_bias(target.slot),
+            noise=noise,
+        )
+        for target, rows, noise in zip(targets, results, noises, strict=True)
+        for width in rows.features.shape[1:]
+    ]

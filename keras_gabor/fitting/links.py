@@ -1,0 +1,79 @@
+"""The link and the loss of each task. They are all that the head's solver knows of a task."""
+
+import abc
+
+import numpy as np
+import scipy
+
+
+class Link(abc.ABC):
+    """Relates logits to targets, both of shape `(rows, outputs)`."""
+
+    @abc.abstractmethod
+    def mean(self, logits: np.ndarray) -> np.ndarray:
+        """The expected targets. Less the real ones, they are the gradient of the loss."""
+
+    @abc.abstractmethod
+    def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Each row's negative log likelihood, up to a constant."""
+
+    @abc.abstractmethod
+    def logits(self, means: np.ndarray) -> np.ndarray:
+        """The inverse of `mean`, for one row."""
+
+    @abc.abstractmethod
+    def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
+        """Move targets towards chance by Laplace's rule, so that their logits are finite."""
+
+    def slopes(self, means: np.ndarray) -> np.ndarray:
+        """How fast each logit changes with its mean, up to a factor that all share."""
+        return np.ones_like(means)
+
+
+class Softmax(Link):
+    def mean(self, logits: np.ndarray) -> np.ndarray:
+        return scipy.special.softmax(logits, axis=-1)
+
+    def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return -np.sum(targets * scipy.special.log_softmax(logits, axis=-1), axis=-1)
+
+    def logits(self, means: np.ndarray) -> np.ndarray:
+        return np.log(means) - np.log(means).mean()
+
+    def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
+        return targets + (1 / targets.shape[-1] - targets) / (count + 2)
+
+
+class Sigmoid(Link):
+    def mean(self, logits: np.ndarray) -> np.ndarray:
+        return scipy.special.expit(logits)
+
+    def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.sum(np.logaddexp(0, logits) - targets * logits, axis=-1)
+
+    def logits(self, means: np.ndarray) -> np.ndarray:
+        return scipy.special.logit(means)
+
+    def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
+        return targets + (0.5 - targets) / (count + 2)
+
+    def slopes(self, means: np.ndarray) -> np.ndarray:
+        # Rare labels would otherwise get slopes so steep that one example could swing them.
+        return 0.25 / np.maximum(means * (1 - means), 0.02)
+
+
+class Identity(Link):
+    def mean(self, logits: np.ndarray) -> np.ndarray:
+        return logits
+
+    def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.sum((logits - targets) ** 2, axis=-1) / 2
+
+    def logits(self, means: np.ndarray) -> np.ndarray:
+        return means
+
+    def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
+        return targets
+
+
+LINKS = {"categorical": Softmax(), "binary": Sigmoid(), "regression": Identity()}

@@ -1,0 +1,91 @@
+"""Measuring the tail: whatever lies between a head and the model's output."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import scipy
+
+# Maps a value for each of the head's channels to the mean of each of the output's.
+Response = Callable[[np.ndarray], np.ndarray]
+
+TOLERANCE = 0.05  # Loose enough for bfloat16.
+STEEP = 30.0  # A large gain saturates a link, so a second try uses probes this much smaller.
+
+
+def _centred(values: np.ndarray) -> np.ndarray:
+    return values - values.mean(axis=-1, keepdims=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """The output is `link(gain * z + offset)`, for a head that outputs `z` before its activation.
+
+    Attributes:
+        link: `"linear"`, `"sigmoid"`, `"softmax"`, `"log_softmax"`, or `"other"` if none fits.
+        keeps_order: Whether a larger value of `z` gave an output at least as large.
+    """
+
+    link: str
+    gain: np.ndarray
+    offset: np.ndarray
+    respond: Response
+    keeps_order: bool = True
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the link is all that there is."""
+        return self.link != "other" and np.all(self.gain == 1) and not self.offset.any()
+
+    def invert(self, outputs: np.ndarray) -> np.ndarray:
+        """Return the `z` that gives these outputs, for a rising tail that acts on each alone."""
+        # Dense near zero, and far enough out for an unbounded activation.
+        grid = np.sinh(np.linspace(-12, 12, 49))
+        with np.errstate(all="ignore"):
+            table = np.array([self.respond(np.full(len(self.gain), z)) for z in grid])
+        columns = []
+        for responses, wanted in zip(table.T, outputs.T, strict=True):
+            # Where the response is flat there is no gradient, so stop short of that.
+            rises = np.flatnonzero(np.diff(responses) > 0.01 * wanted.std())
+            rises = rises[np.isfinite(responses[rises + 1])]
+            span = slice(rises.min(), rises.max() + 2) if len(rises) else slice(24, 25)
+            columns.append(np.interp(wanted, responses[span], grid[span]))
+        return np.stack(columns, axis=1)
+
+
+def _affine(link: str, probes: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, ...] | None:
+    """Return the gain and the offset under which `link` explains the outputs, if any do."""
+    if link == "softmax" and not np.allclose(outputs.sum(axis=1), 1, atol=TOLERANCE):
+        return None
+    undo = {"sigmoid": scipy.special.logit, "softmax": np.log}.get(link, np.asarray)
+    values = undo(outputs)
+    if link.endswith("softmax"):  # It hides any shift that all channels share.
+        probes, values = _centred(probes), _centred(values)
+    offset, changes = values[0], values[1:] - values[0]
+    axis = None if link.endswith("softmax") else 0
+    gain = np.sum(changes * probes[1:], axis) / np.sum(probes[1:] ** 2, axis)
+    errors = np.abs(changes - gain * probes[1:])
+    if not np.all(errors < TOLERANCE * np.abs(gain * probes).max(axis)):
+        return None
+    # Rounding errors would otherwise pass for a gain or an offset.
+    gain = np.where(np.abs(gain - 1) < TOLERANCE / 2, 1.0, gain) * np.ones(len(offset))
+    return gain, np.where(np.abs(offset) < TOLERANCE / 5 * np.abs(gain), 0.0, offset)
+
+
+def measure_tail(respond: Response, width: int) -> Tail:
+    direction = np.linspace(0.5, 1, width) * (-1.0) ** np.arange(width)
+    probes = np.outer([0, 1, -3], direction)
+    outputs = np.array([respond(probe) for probe in probes], "float64")
+    with np.errstate(all="ignore"):
+        for link in ("softmax", "linear", "sigmoid", "log_softmax"):
+            if found := _affine(link, probes, outputs):
+                return Tail(link, found[0], found[1], respond)
+        small = np.array([respond(probe / STEEP) for probe in probes], "float64")
+        for link in ("softmax", "sigmoid"):
+            found = _affine(link, probes / STEEP, small)
+            # Any smooth function looks like a gentle link from this close.
+            if found and np.abs(found[0]).min() > 3:
+                return Tail(link, found[0], found[1], respond)
+    agreement = (outputs[1] - outputs[2]) * direction
+    keeps_order = bool(np.all(agreement > 0))
+    return Tail("other", np.ones(width), np.zeros(width), respond, keeps_order)

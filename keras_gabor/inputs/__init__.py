@@ -1,0 +1,1 @@
+"""Examples, targets and weights, as `fit` takes them."""

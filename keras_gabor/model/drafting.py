@@ -1,0 +1,122 @@
+"""Making a start without changing the model: what to keep, what to draw, and the steps."""
+
+import numpy as np
+
+from keras_gabor.fitting.draft import Draft
+from keras_gabor.graph.freshness import State, layer_states
+from keras_gabor.graph.initializers import constant_start, has_default_start, own_start
+from keras_gabor.graph.slots import Kernels, Slot, own_weights
+from keras_gabor.initializers import PriorInitializer
+from keras_gabor.model.assignment import find_stems, mapped_priors, own_prior, stem_prior
+from keras_gabor.model.plans import Plan, Priors, as_plan
+from keras_gabor.priors.base import Prior
+from keras_gabor.priors.feature_specific import FeatureSpecificPrior
+from keras_gabor.priors.kernels import sample_kernel
+
+
+def draw(draft: Draft, slot: Slot, prior: Prior) -> None:
+    shape = tuple(slot.kernel.shape)
+    draft.assign(slot.kernel, sample_kernel(prior, shape, slot.layout, draft.random))
+    if slot.bias is None:
+        return
+    if isinstance(prior, FeatureSpecificPrior) and draft.has_free_bias(slot):
+        draft.set_bias(slot, prior.bias)
+    elif (start := constant_start(slot.owner, slot.bias)) is not None:
+        draft.assign(slot.bias, start, is_ours=False)
+
+
+def _is_trainable(layer: object) -> bool:
+    """False if frozen, quantized or under LoRA, or if it has only statistics."""
+    weights = own_weights(layer)
+    is_adapted = getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None)
+    has_statistics = hasattr(layer, "moving_mean") and layer.trainable  # type: ignore[attr-defined]
+    return not is_adapted and (has_statistics or any(weight.trainable for weight in weights))
+
+
+def _choose_layers(draft: Draft, restart: bool | None) -> None:
+    """Decide which layers may change, and take them back to their own initializers."""
+    states = layer_states(draft.kernels)
+    layers = [layer for layer in draft.kernels.layers.values() if id(layer) in states]
+    trainable = list(filter(_is_trainable, layers))
+    slots = [slot for slot in draft.kernels.slots.values() if slot.trainable]
+    is_all_trained = all(states[id(slot.owner)] is State.TRAINED for slot in slots)
+    if slots and is_all_trained and restart is False:
+        raise ValueError(
+            "Nothing in this model is fresh: every trainable kernel holds trained or loaded "
+            "weights, which `initialize` keeps. Add a new head, or pass `restart=True` to draw "
+            "them all again."
+        )
+    restart = is_all_trained if restart is None else restart
+    # These are about to be drawn, kernel and bias, so they need no other new start.
+    drawn = {id(s.owner) for s in slots if s.owner is s.layer and own_prior(s) and _is_plain_bias(s)}
+    for layer in layers:
+        state = states[id(layer)]
+        if layer not in trainable:
+            draft.note(layer, "kept", "it does not train")
+        elif state is State.TRAINED and not restart:
+            draft.note(layer, "kept", state.value)
+        elif state is State.FRESH or id(layer) in drawn:
+            draft.fresh.add(id(layer))
+            draft.note(layer, "kept", "its own start")
+        elif (starts := own_start(layer, int(draft.random.integers(2**31)))) is not None:
+            for weight, start in zip(own_weights(layer), starts, strict=True):
+                draft.assign(weight, start, is_ours=False)
+            draft.fresh.add(id(layer))
+            draft.note(layer, "drawn", "from its own initializers")
+        else:
+            draft.note(layer, "kept", "it cannot be built again from its config")
+
+
+def _is_plain_bias(slot: Slot) -> bool:
+    return slot.bias is None or constant_start(slot.owner, slot.bias) is not None
+
+
+def _plan_priors(draft: Draft, plan: Plan, stem: object) -> None:
+    for slot in draft.kernels.slots.values():
+        if not slot.trainable or id(slot.owner) not in draft.fresh:
+            if note := draft.notes.get(draft.name_of(slot.owner)):
+                draft.note(slot, note.action, note.reason)
+        elif prior := own_prior(slot):
+            draft.priors[slot] = plan.rest or prior
+        elif id(slot.kernel) not in draft.values:
+            draft.note(slot, "kept", f"the author's start, {type(slot.initializer).__name__}")
+    if plan.stem is not None or plan.calibrate:
+        draft.stems = find_stems(draft.structure, draft.priors, stem)
+    for slot in draft.stems if plan.stem is not None else ():
+        if plan.rest is not None or not isinstance(slot.initializer, PriorInitializer):
+            draft.priors[slot] = stem_prior(draft.structure, slot, plan)
+
+
+def choose_priors(
+    kernels: Kernels,
+    priors: Priors,
+    random: np.random.Generator,
+    restart: bool | None = None,
+    stem: object = None,
+) -> Draft:
+    """Return a first draw.
+
+    Args:
+        restart: Whether to draw trained layers too. With None, only if no kernel is fresh.
+    """
+    # Two streams, so that the draw does not depend on how many layers had to be reset.
+    for_resets, for_draws = random.spawn(2)
+    draft, plan = Draft(kernels, for_resets), as_plan(priors)
+    if plan is None:
+        draft.priors = mapped_priors(kernels, priors)  # type: ignore[arg-type]
+        for layer in filter(own_weights, kernels.layers.values()):
+            draft.note(layer, "kept", "not in the mapping")
+    else:
+        _choose_layers(draft, restart)
+        _plan_priors(draft, plan, stem)
+    draft.random = for_draws
+    for slot, prior in draft.priors.items():
+        is_ours = isinstance(slot.owner.bias_initializer, PriorInitializer) and isinstance(
+            slot.owner.bias_initializer.prior, FeatureSpecificPrior
+        )
+        if slot.bias is not None and not (is_ours or has_default_start(slot.owner, slot.bias)):
+            draft.fixed_biases.add(slot)
+        draw(draft, slot, prior)
+        role = "the stem, " if slot in draft.stems else ""
+        draft.note(slot, "drawn", f"{role}from a {type(prior).__name__}")
+    return draft
