@@ -12,11 +12,12 @@ from keras_gabor import data, diagnostics, plot
 from keras_gabor.backend import Shape
 from keras_gabor.data.folders import Split
 from keras_gabor.diagnostics.results import plain
-from keras_gabor.model.hooks import leaves
+from keras_gabor.graph.hooks import leaves
+from keras_gabor.graph.slots import read_kernel
+from keras_gabor.graph.structure import Structure
+from keras_gabor.inputs.batches import Batch
+from keras_gabor.inputs.sampling import places_in_group
 from keras_gabor.model.initialize import initialize
-from keras_gabor.model.reading import Sample
-from keras_gabor.model.structure import Structure
-from keras_gabor.priors.kernels import read_kernel
 
 PLANS = ("he", "paper", "gabor")
 NUM_DIAGNOSTIC_IMAGES = 500
@@ -83,13 +84,14 @@ def measure(
         **runs,
         **shared,
     )
-    few = Sample(*train).in_turn()[: max(NUM_DIAGNOSTIC_IMAGES, 2 * train[1].max() + 2)]
+    in_turn = np.argsort(places_in_group(train[1]), kind="stable")
+    few = Batch(*train)[in_turn[: max(NUM_DIAGNOSTIC_IMAGES, 2 * train[1].max() + 2)]]
     draws = {"num_draws": settings["num_draws"], **shared}
     return {
         "curves": curves,
         "entropy": diagnostics.predictive_entropy(model, few.x, **draws),
-        "cappa": diagnostics.cappa(model, few.x, few.labels, **draws),
-        "correlation": diagnostics.activation_correlation(model, few.x, few.labels, **draws),
+        "cappa": diagnostics.cappa(model, few.x, few.y, **draws),
+        "correlation": diagnostics.activation_correlation(model, few.x, few.y, **draws),
         "scales": diagnostics.activation_scales(model, few.x, **shared),
     }
 

@@ -13,8 +13,8 @@ from matplotlib import figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from keras_gabor.diagnostics import Correlation, Curves, Entropy, Scales
+from keras_gabor.graph.slots import read_kernel
 from keras_gabor.priors.gabor.prior import GaborPrior
-from keras_gabor.priors.kernels import read_kernel
 
 __all__ = [
     "correlation_matrix",

@@ -67,8 +67,7 @@ def test_head_suits_batch_norm_in_training(fashion):
     model = stack(conv(), layers.BatchNormalization(), layers.Flatten(), head())
     kg.initialize(model, *fashion[0], priors="paper")
     x = fashion[0][0]
-    sample = x[np.concatenate([np.flatnonzero(fashion[0][1] == c)[:20] for c in range(10)])]
-    assert_same([model(sample)], [model(sample, training=True)], 2e-3)
+    assert_same([model(x)], [model(x, training=True)], 2e-3)
 
 
 def test_a_keras_application(fashion):
@@ -203,8 +202,9 @@ def test_an_endless_stream_is_read_only_in_part(cnn, fashion):
     x, y = fashion[0]
     kg.initialize(cnn, itertools.repeat(by_class(x, y)))
     assert accuracy(cnn, *fashion[1]) > 0.6
-    with pytest.raises(ValueError, match="no example of class 9"):
-        kg.initialize(cnn, itertools.repeat((x[y < 9], y[y < 9])))
+    start = kg.initialize(cnn, itertools.repeat((x[y < 9], y[y < 9])))
+    assert "Sampled from the first" in str(start)
+    assert value(cnn(x)).argmax(axis=1).max() == 8
 
 
 def test_binary_labels_with_one_output(fashion):
@@ -219,7 +219,6 @@ def test_binary_labels_with_one_output(fashion):
     [
         (lambda x, y: (np.where(x == x.max(), np.nan, x), y), "NaN"),
         (lambda x, y: (x, np.where(y == 3, np.nan, y)), "NaN"),
-        (lambda x, y: (x, np.where(y == 3, 4, y)), "no example of class 3"),
         (lambda x, y: (x, y + 1), "label 10 is out of range"),
         (lambda x, y: (x, y - 1), "label -1 is out of range"),
         (lambda x, y: (x, y[:-1]), "300 examples and 299 labels"),

@@ -52,7 +52,7 @@ LAYERS = {
 
 
 def assert_varied_with_he_variance(layer, fan_in):
-    from keras_gabor.priors.kernels import read_kernel
+    from keras_gabor.graph.slots import read_kernel
 
     kernel = read_kernel(layer)
     assert np.mean(kernel**2) == pytest.approx(2 / fan_in, rel=1e-3)

@@ -10,9 +10,12 @@ from keras import ops
 from keras_gabor.backend import Shape, Tensor
 from keras_gabor.bayes.likelihoods import Gaussian, Likelihood
 from keras_gabor.bayes.weights import Weights
-from keras_gabor.model.plans import Priors, assign_priors, bias_prior
-from keras_gabor.model.reading import as_tensors, batches, peek, read_all
-from keras_gabor.model.structure import Structure
+from keras_gabor.graph.structure import Structure
+from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.inputs.examples import read_all
+from keras_gabor.model.assignment import assign_priors
+from keras_gabor.model.plans import Priors
+from keras_gabor.model.records import bias_prior
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.kernels import prior_shape, relayout, sample_kernel
 from keras_gabor.priors.marginal import map_batch
@@ -91,9 +94,9 @@ def joint_distribution(
         ['head_bias', 'head_kernel', 'labels', 'stem_bias', 'stem_kernel']
         >>> posterior_density = joint.experimental_pin(labels=y[:8])
     """
-    example, _, source = peek(batches(model, x, None))
-    problem = Problem(model, example, priors, likelihood)
-    inputs, nodes = as_tensors(read_all(source)[0]), problem.nodes
+    data = Data(model, x)
+    problem = Problem(model, data.first().x, priors, likelihood)
+    inputs, nodes = as_tensors(read_all(data).x), problem.nodes
 
     def labels(**given: Tensor) -> Any:
         values = [tf.convert_to_tensor(given[name], tf.float32) for name in nodes]

@@ -9,8 +9,8 @@ from keras import tree
 
 from keras_gabor.backend import Tensor, widen
 from keras_gabor.checks import check_choice, check_number
-from keras_gabor.model.structure import Structure
-from keras_gabor.priors.labels import read_labels
+from keras_gabor.graph.structure import Structure
+from keras_gabor.inputs.labels import read_labels
 from keras_gabor.tfp import tf, tfd
 
 

@@ -14,8 +14,9 @@ from keras_gabor.bayes.likelihoods import Gaussian
 from keras_gabor.bayes.mixing import mixing_report
 from keras_gabor.bayes.posterior import Posterior, check_size
 from keras_gabor.checks import check_choice, check_count
+from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.inputs.examples import read_all
 from keras_gabor.model.plans import Priors
-from keras_gabor.model.reading import as_tensors, batches, peek, read_all, take
 from keras_gabor.priors.marginal import map_batch
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
@@ -136,12 +137,12 @@ def sample_posterior(
     check_count("num_draws", num_draws, low=4)
     check_count("num_warmup", num_warmup, low=20)
     check_count("max_leapfrog_steps", max_leapfrog_steps, high=4096)
-    example, _, source = peek(batches(model, x, y))
-    problem = Problem(model, example, priors, likelihood)
+    data = Data(model, x, y)
+    problem = Problem(model, data.first().x, priors, likelihood)
     weights = problem.weights
     check_size(check_count("num_chains", num_chains) * num_draws, weights)
-    x, y = read_all(source)
-    inputs, targets = as_tensors(x), tf.constant(problem.likelihood.targets(y))
+    whole = read_all(data)
+    inputs, targets = as_tensors(whole.x), tf.constant(problem.likelihood.targets(whole.y))
 
     def log_density(flat: Tensor) -> Tensor:
         values = weights.split(flat)
@@ -160,7 +161,7 @@ def sample_posterior(
             draws[:, index], divergences = position, divergences + diverged
 
     posterior = Posterior(weights, draws.reshape(-1, starts.shape[1]), {})
-    outputs = posterior.parameters(take(x, slice(50))).reshape(num_chains, num_draws, -1)
+    outputs = posterior.parameters(whole[:50].x).reshape(num_chains, num_draws, -1)
     posterior.diagnostics.update(mixing_report(draws, outputs, divergences))
     if not posterior.diagnostics["mixed"]:
         warnings.warn(posterior.diagnostics["summary"], stacklevel=2)

@@ -16,13 +16,17 @@ from keras_gabor.backend import Tensor, compiled
 from keras_gabor.bayes.likelihoods import Gaussian, Likelihood
 from keras_gabor.bayes.weights import Weights
 from keras_gabor.checks import check_count
-from keras_gabor.model.calibration import batch_size
-from keras_gabor.model.reading import as_tensors, batches, concatenate, length, read_all, take
-from keras_gabor.model.structure import Structure
+from keras_gabor.graph.structure import Structure
+from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.inputs.examples import read_all
 from keras_gabor.tfp import tf, tfp
 
 FORMAT = 1
 MAX_VALUES = 2**30
+
+
+def concatenate(parts: list[Any]) -> Any:
+    return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def check_size(num_draws: int, weights: Weights) -> None:
@@ -72,16 +76,16 @@ class Posterior:
         return np.concatenate([parameters for parameters, _ in self._by_batch(x, None)], axis=1)
 
     def _by_batch(self, x: Any, y: Any) -> Iterator[tuple[np.ndarray, Any]]:
-        x, y = read_all(batches(self._model, x, y))
+        whole = read_all(Data(self._model, x, y))
         most = max(2**24 // (len(self) * self._likelihood.num_outputs), 1)
-        size = min(batch_size(self._likelihood.structure), most)
-        for start in range(0, length(x), size):
-            rows = slice(start, start + size)
-            inputs = as_tensors(take(x, rows))
+        size = min(self._likelihood.structure.batch_size, most)
+        for start in range(0, len(whole), size):
+            batch = whole[start : start + size]
+            inputs = as_tensors(batch.x)
             parameters = np.stack(
                 [self._forward(flat, self._snapshot, inputs) for flat in self._flat]
             )
-            yield parameters, None if y is None else y[rows]
+            yield parameters, batch.y
 
     def _means(self, parameters: np.ndarray) -> np.ndarray:
         if self._likelihood.name == "categorical":

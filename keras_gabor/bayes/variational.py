@@ -11,8 +11,9 @@ from keras_gabor.bayes.joint import Problem
 from keras_gabor.bayes.likelihoods import Gaussian
 from keras_gabor.bayes.posterior import Posterior, check_size
 from keras_gabor.checks import check_choice, check_count, check_number
+from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.inputs.examples import read_all
 from keras_gabor.model.plans import Priors
-from keras_gabor.model.reading import as_tensors, batches, length, peek, read_all
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
 from keras_gabor.tfp import tf, tfd
@@ -91,12 +92,13 @@ def fit_variational(
     rank = RANKS[check_choice("family", family, RANKS)]
     check_count("num_steps", num_steps)
     check_number("learning_rate", learning_rate, 0, above=True)
-    example, _, source = peek(batches(model, x, y))
-    problem = Problem(model, example, priors, likelihood)
+    data = Data(model, x, y)
+    problem = Problem(model, data.first().x, priors, likelihood)
     weights = problem.weights
     check_size(check_count("num_draws", num_draws), weights)
-    x, y = read_all(source)
-    inputs, targets, count = as_tensors(x), tf.constant(problem.likelihood.targets(y)), length(x)
+    whole = read_all(data)
+    inputs, count = as_tensors(whole.x), len(whole)
+    targets = tf.constant(problem.likelihood.targets(whole.y))
     size = min(check_count("batch_size", batch_size), count)
     weight = check_number("temperature", temperature, 0) / count
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_gabor.backend import Tensor
 from keras_gabor.bayes.likelihoods import Likelihood
-from keras_gabor.model.hooks import run
+from keras_gabor.graph.hooks import run
 from keras_gabor.tfp import tf
 
 
@@ -34,9 +34,7 @@ class Weights:
         pairs = [*zip(self.model.weights, snapshot, strict=False)]
         pairs += zip(self.variables.values(), values, strict=True)
         with keras.StatelessScope([(v, tf.cast(value, v.dtype)) for v, value in pairs]):
-            return self.likelihood.parameters(
-                lambda hooks: run(self.model, x, hooks, batch_statistics=False)
-            )
+            return self.likelihood.parameters(lambda hooks: run(self.model, x, hooks))
 
     def log_likelihood(self, values: list[Tensor], x: Any, y: Tensor) -> Tensor:
         return tf.reduce_sum(self.likelihood.distribution(self.parameters(values, x)).log_prob(y))

@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_gabor.backend import Shape
 from keras_gabor.data.folders import MAX_BYTES, Split, read_folders
-from keras_gabor.model.reading import check_finite
-from keras_gabor.priors.labels import read_labels
+from keras_gabor.inputs.batches import check_finite
+from keras_gabor.inputs.labels import read_labels
 
 TEST_SHARE = 0.2
 

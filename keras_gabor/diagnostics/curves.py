@@ -33,7 +33,7 @@ MAX_STACK_VALUES = 2**21
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Curves(Estimate):
-    """The validation score in training. `values` is `(runs, steps)`; `mean` and `stderr` are curves.
+    """The validation score. `values` is `(runs, steps)`, and `mean` and `stderr` are curves.
 
     Attributes:
         steps: The number of updates before each measurement, from 0.
@@ -173,7 +173,7 @@ def training_curves(
     if isinstance(x, Iterator):
         raise invalid("x", "arrays, or a data set that can be read more than once", x)
     held_out = validation_data if isinstance(validation_data, tuple | list) else (validation_data,)
-    validation = read_examples(Data(model, *held_out))
+    validation = read_examples(Data(model, *held_out, may_use_up=True))
     if validation.read([0]).y is None:
         raise invalid("validation_data", "inputs with labels", "no labels")
     data = Data(model, x, y, sample_weight, class_weight)
@@ -191,7 +191,9 @@ def training_curves(
         for index, random in enumerate(runs):
             start, order = random.spawn(2)
             began = time.perf_counter()
-            draft = make_draft(structure, data, Plan(rest=None) if priors is None else priors, start)
+            draft = make_draft(
+                structure, data, Plan(rest=None) if priors is None else priors, start
+            )
             start_seconds.append(time.perf_counter() - began)
             trainer.restart([draft.tensor(variable) for variable in model.variables])
             if tape:
@@ -199,7 +201,9 @@ def training_curves(
             else:
                 batches = shuffled_batches(next(data.epoch()), batch_size, order)
             for count in np.diff(steps, prepend=0):
-                step_seconds.extend(trainer.train(map(data.prepare, itertools.islice(batches, count))))
+                step_seconds.extend(
+                    trainer.train(map(data.prepare, itertools.islice(batches, count)))
+                )
                 yield trainer.scores(validation)
 
     points = list(progress(measurements(), num_runs * len(steps), "point", verbose))

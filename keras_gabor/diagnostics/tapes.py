@@ -30,7 +30,9 @@ class Tape:
             for batch in data.epoch(np.random.default_rng(len(self._keys))):
                 self._keys.append(self._spool.put(batch[:]))
                 count += len(batch)
-                is_enough = len(self._keys) >= num_batches and count > MIN_EXAMPLES_OF_UNKNOWN_LENGTH
+                is_enough = (
+                    len(self._keys) >= num_batches and count > MIN_EXAMPLES_OF_UNKNOWN_LENGTH
+                )
                 if (is_endless and is_enough) or self._spool.num_bytes > MAX_TAPE_BYTES:
                     break
             self._first_epoch = self._first_epoch or len(self._keys)

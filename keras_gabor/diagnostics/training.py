@@ -108,13 +108,16 @@ class Twin(keras.Model):
 
 
 def copy_optimizer(model: keras.Model, twin: Twin) -> keras.optimizers.Optimizer:
-    """Return a new optimizer like the model's, or else Adam, built for the twin."""
+    """Return a new optimizer like the model's, or else Adam, for the twin's variables."""
     own = getattr(model, "optimizer", None)
     if own is None:
         return keras.optimizers.Adam()
     optimizer = type(own).from_config(own.get_config())
     # A config leaves out which variables are spared weight decay.
     own, new = (getattr(o, "inner_optimizer", o) for o in (own, optimizer))
+    spared = getattr(own, "_exclude_from_weight_decay", ())
+    pattern = getattr(own, "_exclude_from_weight_decay_pattern", None)
     pairs = zip(model.variables, twin.copies, strict=True)
-    new.exclude_from_weight_decay([copy for v, copy in pairs if not own._use_weight_decay(v)])
+    copies = [copy for variable, copy in pairs if own._var_key(variable) in spared]
+    new.exclude_from_weight_decay(copies, pattern and [pattern.pattern])
     return optimizer

@@ -10,7 +10,7 @@ import numpy as np
 from keras_gabor.fitting.draft import Draft
 from keras_gabor.fitting.passes import inputs_of, measure
 from keras_gabor.fitting.patches import Patches
-from keras_gabor.fitting.rows import Noise, NoSignal, Rows, one_hot
+from keras_gabor.fitting.rows import Noise, NoSignal, Rows, target_matrix
 from keras_gabor.graph.slots import Slot
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.sampling import Sample
@@ -84,7 +84,7 @@ class _Collector:
             raise NoSignal("No target has a weight above zero.")
         task = self._task
         targets, weights, examples = map(np.concatenate, zip(*self._parts, strict=True))
-        targets = one_hot(targets[:, 0], task.width) if task.is_sparse else targets
+        targets = target_matrix(targets, task.width, task.family)
         real_weights = weights * sample.importance[examples]
         strata = sample.strata[examples]
         has_classes = task.family == "categorical" or (task.family == "binary" and task.width == 1)
@@ -133,7 +133,9 @@ def collect_rows(draft: Draft, targets: Sequence[Target], sample: Sample) -> lis
         few = sample.balanced(min(NUM_NOISY_EXAMPLES, max(len(sample) // 8, 32)))
         clean, noisy = (_collect(draft, targets, few, modes[:1], noise) for noise in (False, True))
         noises = [
-            None if np.array_equal(a.features, b.features) else Noise.measure(a.features, b.features)
+            None
+            if np.array_equal(a.features, b.features)
+            else Noise.measure(a.features, b.features)
             for a, b in zip(clean, noisy, strict=True)
         ]
     return [

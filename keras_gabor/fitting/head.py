@@ -42,7 +42,7 @@ def head_sample(sample: Sample, task: Task, num_features: int, most: int) -> Sam
     if task.is_per_position:
         positions = math.prod(task.output.shape[:-1])
         count = min(count, max(NUM_PER_POSITION_EXAMPLES, 16 * useful // positions))
-    return sample.balanced(max(count, np.count_nonzero(sample.counts)))
+    return sample.balanced(max(count, int(np.count_nonzero(sample.counts))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,9 @@ class FitHead(Step):
         most = self.num_examples
         if self.preset == "paper":
             most = PAPER_EXAMPLES_PER_CLASS * max(targets[0].task.width, 2)
-        samples = [head_sample(draft.sample, t.task, t.slot.fan_in, most) for t in targets if t.slot]
+        samples = [
+            head_sample(draft.sample, t.task, t.slot.fan_in, most) for t in targets if t.slot
+        ]
         sample = min(samples, key=len)
         for target, rows in zip(targets, collect_rows(draft, targets, sample), strict=True):
             assert target.slot is not None

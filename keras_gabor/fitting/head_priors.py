@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gabor.checks import check_choice, check_count, check_number, invalid
 from keras_gabor.fitting.ridge import Ridge, Solution
-from keras_gabor.fitting.rows import Noise, Rows, one_hot
+from keras_gabor.fitting.rows import Noise, Rows, target_matrix
 from keras_gabor.graph.structure import Output
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.labels import as_numbers, check_finite_targets, class_indices
@@ -126,7 +126,7 @@ def prior_from_features(
         frequencies = (counts / counts.sum())[-task.width :]
     rows = Rows(
         features,
-        one_hot(targets, task.width) if task.is_sparse else targets,
+        target_matrix(targets, task.width, task.family),
         weights[kept],
         task.family,
         frequencies,

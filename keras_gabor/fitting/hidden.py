@@ -1,6 +1,7 @@
 """Turning the first hidden convolutions into discriminant filters."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import scipy
@@ -81,14 +82,15 @@ class FitHiddenFilters(Step):
         assert draft.sample is not None
         examples = draft.sample.balanced(affordable(draft, slot, self.num_examples)).examples
         patches, seen = [], []
-        products = sums = None
+        products: Any = 0.0
+        sums: Any = None
         for rows, batch, maps, _ in up_to(draft, slot, examples):
             share = MAX_PATCHES * len(rows) // len(examples) + 1
             patches.append(Patches(slot.layer, maps).sample(share, draft.random))
             # The model may have folded another axis into the batch.
             maps = maps.reshape(len(rows), -1, *maps.shape[1:]).mean(axis=1)
             if sums is None:
-                products, sums = 0.0, np.zeros_like(maps[0])
+                sums = np.zeros_like(maps[0])
             if maps.shape[1:] == sums.shape:
                 seen.append(_target_columns(draft.tasks[0], batch).astype("float32"))
                 products += np.tensordot(seen[-1], maps, (0, 0))
@@ -97,7 +99,9 @@ class FitHiddenFilters(Step):
         covariances = (products - np.multiply.outer(targets.mean(axis=0), sums)) / len(targets)
         scales = 1 / np.maximum(targets.std(axis=0), 1e-20)
         effects = (covariances.T * scales).T * np.float32(np.sqrt(len(scales)))
-        return np.concatenate(patches), Patches(slot.layer, effects).sample(MAX_PATCHES, draft.random)
+        return np.concatenate(patches), Patches(slot.layer, effects).sample(
+            MAX_PATCHES, draft.random
+        )
 
     def _fit(self, draft: Draft, slot: Slot) -> None:
         patches, effects = self._statistics(draft, slot)
@@ -123,7 +127,9 @@ class FitHiddenFilters(Step):
 
         deviation = np.sqrt(np.sum(kernel * (total @ kernel), axis=0).mean())
         input_deviation = max(1.0, np.sqrt(np.diag(total).mean()))
-        draft.set_kernel(slot, kernel * self.deviation * output_deviation(draft) * input_deviation / deviation)
+        draft.set_kernel(
+            slot, kernel * self.deviation * output_deviation(draft) * input_deviation / deviation
+        )
         kernel = draft.kernel(slot)
         is_centred = np.arange(count) >= num_passed
         draft.set_bias(slot, -patches.mean(axis=0) @ kernel * is_centred)

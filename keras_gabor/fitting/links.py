@@ -9,6 +9,8 @@ import scipy
 class Link(abc.ABC):
     """Relates logits to targets, both of shape `(rows, outputs)`."""
 
+    negligible = 0.01  # A gain in loss that is too small to act on.
+
     @abc.abstractmethod
     def mean(self, logits: np.ndarray) -> np.ndarray:
         """The expected targets. Less the real ones, they are the gradient of the loss."""
@@ -18,8 +20,8 @@ class Link(abc.ABC):
         """Each row's negative log likelihood, up to a constant."""
 
     @abc.abstractmethod
-    def logits(self, means: np.ndarray) -> np.ndarray:
-        """The inverse of `mean`, for one row."""
+    def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
+        """The logits that give the mean target of `count` rows."""
 
     @abc.abstractmethod
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
@@ -30,6 +32,11 @@ class Link(abc.ABC):
         return np.ones_like(means)
 
 
+def _unseen(shares: np.ndarray, count: int) -> float:
+    """The share of a label that never occurs: half an example, and less than any that does."""
+    return 0.5 * float(shares.min(where=shares > 0, initial=1 / count))
+
+
 class Softmax(Link):
     def mean(self, logits: np.ndarray) -> np.ndarray:
         return scipy.special.softmax(logits, axis=-1)
@@ -37,8 +44,9 @@ class Softmax(Link):
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return -np.sum(targets * scipy.special.log_softmax(logits, axis=-1), axis=-1)
 
-    def logits(self, means: np.ndarray) -> np.ndarray:
-        return np.log(means) - np.log(means).mean()
+    def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
+        logs = np.log(np.where(means > 0, means, _unseen(means, count)))
+        return logs - logs.mean()
 
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
         return targets + (1 / targets.shape[-1] - targets) / (count + 2)
@@ -51,8 +59,9 @@ class Sigmoid(Link):
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.sum(np.logaddexp(0, logits) - targets * logits, axis=-1)
 
-    def logits(self, means: np.ndarray) -> np.ndarray:
-        return scipy.special.logit(means)
+    def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
+        unseen = _unseen(np.minimum(means, 1 - means), count)
+        return scipy.special.logit(np.clip(means.astype("float64"), unseen, 1 - unseen))
 
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
         return targets + (0.5 - targets) / (count + 2)
@@ -63,13 +72,15 @@ class Sigmoid(Link):
 
 
 class Identity(Link):
+    negligible = 0.0  # A squared error can be tiny, and still fall a hundredfold.
+
     def mean(self, logits: np.ndarray) -> np.ndarray:
         return logits
 
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.sum((logits - targets) ** 2, axis=-1) / 2
 
-    def logits(self, means: np.ndarray) -> np.ndarray:
+    def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
         return means
 
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:

@@ -19,6 +19,8 @@ from keras_gabor.inputs.examples import Examples
 
 # Tracing a model takes about as long as this many eager runs of it add.
 MIN_COMPILED_BATCHES = 12
+MAX_EARLY_ACTIVATIONS = 2**27  # For each layer that is fitted: under a second on a CPU.
+MIN_EARLY_EXAMPLES = 64
 
 
 class _Reached(BaseException):
@@ -87,7 +89,9 @@ def up_to(
 
     def stop(layer: Any, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> None:
         outputs = linear_call(layer, call, inputs, **kwargs) if respond else None
-        found[:] = (t if t is None else to_numpy(channels_last(layer, t)) for t in (inputs, outputs))
+        found[:] = (
+            t if t is None else to_numpy(channels_last(layer, t)) for t in (inputs, outputs)
+        )
         raise _Reached
 
     found: list[Any] = []
@@ -97,10 +101,10 @@ def up_to(
         x, hooks = as_tensors(batch.x), [(slot.layer, stop)]
         with keras.StatelessScope(staged), contextlib.suppress(_Reached):
             eager(run)(structure.model, x, hooks, batch_norms=structure.batch_norms)
-        yield rows, batch, *found
+        yield rows, batch, found[0], found[1]
 
 
 def affordable(draft: Draft, slot: Slot, most: int) -> int:
-    """How many examples to run as far as one layer. A large one has many positions, and needs few."""
+    """How many examples to run as far as one layer. Large ones have many positions, so few do."""
     size = draft.structure.trace.sizes_before[id(slot.layer)]
-    return min(most, max(math.ceil(2**27 / size), 64))
+    return min(most, max(math.ceil(MAX_EARLY_ACTIVATIONS / size), MIN_EARLY_EXAMPLES))

@@ -8,7 +8,7 @@ import scipy
 
 from keras_gabor.backend import gram
 from keras_gabor.checks import check_count, check_number
-from keras_gabor.fitting.links import LINKS, Link
+from keras_gabor.fitting.links import LINKS
 from keras_gabor.fitting.rows import Design, NoSignal, Rows
 
 NUM_HELD_OUT = 1000  # Enough to place one factor, and to rank a few penalties.
@@ -55,7 +55,7 @@ class _Problem:
         self.gram = gram(design.matrix.T if self.is_wide else design.matrix)
         self.roots = np.sqrt(design.weights)[:, None]
         self.means = rows.targets.T @ design.weights / count
-        self.baseline = self.link.logits(self.link.smoothed(self.means, count))
+        self.baseline = self.link.baseline(self.means, count)
         if self.is_wide:
             self.right_side = self.roots * (rows.dense_targets() - self.means)
         else:  # The features are centred, so the targets need not be.
@@ -81,13 +81,14 @@ class _Problem:
         else:
             coefficients = solved
             leverage = np.sum(_solve_lower(factor, matrix[held].T) ** 2, axis=0)
-        leverage += self.design.weights[held] / len(matrix)  # The intercept's share.
-        leverage = self.can_hold_out * np.clip(leverage, 0, 1 - 1e-4)[:, None]
+        share = self.can_hold_out * self.design.weights[held, None] / len(matrix)  # In the mean.
+        leverage = self.can_hold_out * np.clip(leverage[:, None] + share, 0, 1 - 1e-4)
 
         # What each row would score in a fit that left it out.
         targets = self.rows.dense_targets(held)
         scores = matrix[held] @ coefficients / self.roots[held]
         scores = (scores - leverage * (targets - self.means)) / (1 - leverage)
+        scores += share / (1 - share + 1e-6) * (targets - self.means)  # About that fit's own mean.
         if noise := self.rows.noise:
             jitter = noise.residuals @ self.design.kernel(coefficients)
             scores = noise.gain * scores + np.resize(jitter, scores.shape)
@@ -185,10 +186,15 @@ class Ridge:
         is_affordable = count * coefficients.size < MAX_REFINED_PRODUCTS
         has_spare_rows = count >= ROWS_PER_FEATURE * width
         is_exact = rows.family == "regression"
-        if self.num_refinements and is_affordable and has_spare_rows and not (is_exact or rows.noise):
+        if (
+            self.num_refinements
+            and is_affordable
+            and has_spare_rows
+            and not (is_exact or rows.noise)
+        ):
             coefficients, intercept = problem.refine(best, self.num_refinements)
         if rows.frequencies is not None:  # Bayes's rule, for other shares of the classes.
-            intercept = intercept + _baseline(problem.link, rows.frequencies, count)
+            intercept = intercept + problem.link.baseline(rows.frequencies, count)
             intercept = intercept - problem.baseline
         kernel = (design.kernel(coefficients) * unit).astype("float32")
         return Solution(kernel, design.mean, origin + unit * intercept)
@@ -196,7 +202,11 @@ class Ridge:
     def _search(self, problem: _Problem) -> _Candidate:
         penalty = self.penalty * problem.design.unit_penalty
         best = problem.candidate(penalty)
-        if len(problem.gram) > MAX_SEARCHED_SYSTEM or problem.rows.noise or not problem.can_hold_out:
+        if (
+            len(problem.gram) > MAX_SEARCHED_SYSTEM
+            or problem.rows.noise
+            or not problem.can_hold_out
+        ):
             return best
         for multiple in self.alternatives:
             try:
@@ -204,15 +214,11 @@ class Ridge:
             except np.linalg.LinAlgError:  # Too weak a penalty for float32.
                 break
             gains = best.losses - other.losses
-            if gains.mean() > 2 * gains.std() / np.sqrt(len(gains)):
+            if gains.mean() > max(2 * gains.std() / np.sqrt(len(gains)), problem.link.negligible):
                 best = other
             elif multiple < 1:
                 break
         return best
-
-
-def _baseline(link: Link, frequencies: np.ndarray, count: int) -> np.ndarray:
-    return link.logits(link.smoothed(frequencies, count))
 
 
 def _units(rows: Rows) -> tuple[Any, Any]:

@@ -77,6 +77,15 @@ def one_hot(labels: np.ndarray, num_classes: int) -> Any:
     return scipy.sparse.csr_array(entries, shape=(len(labels), num_classes))
 
 
+def target_matrix(targets: np.ndarray, width: int, family: str) -> Any:
+    """Return `(rows, width)` targets, given those or class indices."""
+    targets = targets.reshape(len(targets), -1)
+    if targets.shape[1] != width:
+        return one_hot(targets[:, 0], width)
+    is_one_hot = family == "categorical" and np.isin(targets, (0, 1)).all()
+    return scipy.sparse.csr_array(targets) if is_one_hot else targets
+
+
 def blur(maps: np.ndarray, deviation: float) -> np.ndarray:
     """Smooth `(rows, *size, channels)` in place along each spatial axis, and flatten each row."""
     for axis in range(1, maps.ndim - 1) if deviation else ():
@@ -124,9 +133,11 @@ class Design:
             self._scale /= np.sqrt(1 + power / (penalty * self.unit_penalty))
         self.matrix *= self._scale
         # No bias would cancel these offsets of the features, so the kernel must not see them.
-        offsets = [None if rows.use_bias else self.mean, rows.noise and rows.noise.shift]
+        offsets = [] if rows.use_bias or not self.mean.any() else [self.mean]
+        if rows.noise and rows.noise.shift is not None:
+            offsets.append(rows.noise.shift)
         self._hidden = np.zeros((width, 0), "float32")
-        if offsets := [offset for offset in offsets if offset is not None and offset.any()]:
+        if offsets:
             self._hidden = np.linalg.qr(self.transform(np.array(offsets)).T)[0]
             self.matrix -= self.matrix @ self._hidden @ self._hidden.T
 

@@ -94,7 +94,7 @@ def layer_states(kernels: Kernels) -> dict[int, State]:
     shown = [_layer_state(layer) for layer in layers]
     certain = [index for index, state in enumerate(shown) if state is not None]
     optimizer = getattr(model, "optimizer", None)
-    has_stepped = hasattr(optimizer, "iterations") and int(to_numpy(optimizer.iterations)) > 0
+    has_stepped = optimizer is not None and int(to_numpy(optimizer.iterations)) > 0
 
     def inferred(index: int) -> State:
         before = [i for i in certain if i < index][-1:]

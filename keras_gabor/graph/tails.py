@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy
@@ -35,7 +36,7 @@ class Tail:
     @property
     def is_bare(self) -> bool:
         """Whether the link is all that there is."""
-        return self.link != "other" and np.all(self.gain == 1) and not self.offset.any()
+        return self.link != "other" and bool(np.all(self.gain == 1)) and not self.offset.any()
 
     def invert(self, outputs: np.ndarray) -> np.ndarray:
         """Return the `z` that gives these outputs, for a rising tail that acts on each alone."""
@@ -53,10 +54,11 @@ class Tail:
         return np.stack(columns, axis=1)
 
 
-def _affine(link: str, probes: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, ...] | None:
-    """Return the gain and the offset under which `link` explains the outputs, if any do."""
-    if link == "softmax" and not np.allclose(outputs.sum(axis=1), 1, atol=TOLERANCE):
-        return None
+def _explain(link: str, probes: np.ndarray, outputs: np.ndarray) -> tuple[float, Any, Any]:
+    """Return how badly `link` explains the outputs, with the best gain and offset."""
+    totals = (outputs if link == "softmax" else np.exp(outputs)).sum(axis=1)
+    if link.endswith("softmax") and not np.allclose(totals, 1, atol=TOLERANCE):
+        return np.inf, None, None
     undo = {"sigmoid": scipy.special.logit, "softmax": np.log}.get(link, np.asarray)
     values = undo(outputs)
     if link.endswith("softmax"):  # It hides any shift that all channels share.
@@ -64,28 +66,31 @@ def _affine(link: str, probes: np.ndarray, outputs: np.ndarray) -> tuple[np.ndar
     offset, changes = values[0], values[1:] - values[0]
     axis = None if link.endswith("softmax") else 0
     gain = np.sum(changes * probes[1:], axis) / np.sum(probes[1:] ** 2, axis)
-    errors = np.abs(changes - gain * probes[1:])
-    if not np.all(errors < TOLERANCE * np.abs(gain * probes).max(axis)):
-        return None
+    error = np.max(np.abs(changes - gain * probes[1:]) / np.abs(gain * probes).max(axis))
     # Rounding errors would otherwise pass for a gain or an offset.
     gain = np.where(np.abs(gain - 1) < TOLERANCE / 2, 1.0, gain) * np.ones(len(offset))
-    return gain, np.where(np.abs(offset) < TOLERANCE / 5 * np.abs(gain), 0.0, offset)
+    offset = np.where(np.abs(offset) < TOLERANCE / 5 * np.abs(gain), 0.0, offset)
+    return float(np.nan_to_num(error, nan=np.inf)), gain, offset
+
+
+def _best_link(respond: Response, probes: np.ndarray, links: tuple[str, ...]) -> Tail | None:
+    outputs = np.array([respond(probe) for probe in probes], "float64")
+    with np.errstate(all="ignore"):
+        fits = {link: _explain(link, probes, outputs) for link in links}
+    # Of links that fit about equally well, the first is taken.
+    link = min(links, key=lambda link: max(fits[link][0], 1e-3))
+    error, gain, offset = fits[link]
+    return Tail(link, gain, offset, respond) if error < TOLERANCE else None
 
 
 def measure_tail(respond: Response, width: int) -> Tail:
-    direction = np.linspace(0.5, 1, width) * (-1.0) ** np.arange(width)
+    direction = np.linspace(1, 0.6, width) * (-1.0) ** np.arange(width)
     probes = np.outer([0, 1, -3], direction)
-    outputs = np.array([respond(probe) for probe in probes], "float64")
-    with np.errstate(all="ignore"):
-        for link in ("softmax", "linear", "sigmoid", "log_softmax"):
-            if found := _affine(link, probes, outputs):
-                return Tail(link, found[0], found[1], respond)
-        small = np.array([respond(probe / STEEP) for probe in probes], "float64")
-        for link in ("softmax", "sigmoid"):
-            found = _affine(link, probes / STEEP, small)
-            # Any smooth function looks like a gentle link from this close.
-            if found and np.abs(found[0]).min() > 3:
-                return Tail(link, found[0], found[1], respond)
-    agreement = (outputs[1] - outputs[2]) * direction
-    keeps_order = bool(np.all(agreement > 0))
+    if tail := _best_link(respond, probes, ("softmax", "log_softmax", "linear", "sigmoid")):
+        return tail
+    tail = _best_link(respond, probes / STEEP, ("softmax", "sigmoid"))
+    # Any smooth function looks like a gentle link from this close.
+    if tail and np.abs(tail.gain).min() > 3:
+        return tail
+    keeps_order = bool(np.all((respond(direction) - respond(-direction)) * direction > 0))
     return Tail("other", np.ones(width), np.zeros(width), respond, keeps_order)

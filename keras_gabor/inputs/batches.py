@@ -1,6 +1,7 @@
 """The one reader of data: arrays or a data set, as checked batches."""
 
 import dataclasses
+import inspect
 import itertools
 import math
 import warnings
@@ -87,10 +88,11 @@ def as_tensors(arrays: Any) -> Any:
 
 def check_finite(arrays: Any, name: str = "inputs `x`") -> None:
     for array in tree.flatten(arrays):
+        if array is None or not _is_float(array):
+            continue
         # The extremes show a NaN without a second array.
-        if array is not None and _is_float(array):
-            if not (math.isfinite(array.min()) and math.isfinite(array.max())):
-                raise ValueError(f"The {name} hold NaN or infinity.")
+        if not (math.isfinite(array.min()) and math.isfinite(array.max())):
+            raise ValueError(f"The {name} hold NaN or infinity.")
 
 
 def _as_array(value: Any) -> Any:
@@ -139,6 +141,7 @@ class Data:
     """Arrays or a data set, in any form that `fit` takes. Iterating gives one epoch of batches.
 
     Arrays come as one batch. `model` says how many inputs there are, and how to prepare them.
+    Reading a generator to its end gives a warning, unless the call `may_use_up` its data.
     """
 
     def __init__(
@@ -148,12 +151,15 @@ class Data:
         y: Any = None,
         sample_weight: Any = None,
         class_weight: Mapping[int, float] | None = None,
+        *,
+        may_use_up: bool = False,
     ) -> None:
         if x is None:
             raise ValueError("Expected the inputs `x`. Received: x=None")
         if not isinstance(class_weight, Mapping | None):
             raise invalid("class_weight", "a dict from class index to weight", class_weight)
         self.model, self.source, self._class_weight = model, x, class_weight
+        self._may_use_up = may_use_up
         self._inputs = getattr(model, "inputs", None) or []
         self._preprocess = getattr(model, "preprocess_samples", None)
         is_array = isinstance(x, list | tuple | Mapping | str) or hasattr(x, "shape")
@@ -216,7 +222,7 @@ class Data:
             yield batch
         if not count:
             raise ValueError("The data set is empty. A generator can be read only once.")
-        if isinstance(self.source, Iterator):
+        if inspect.isgenerator(self.source) and not self._may_use_up:
             warnings.warn(
                 f"This call read all {count:,} examples of a generator, so it is now empty. Make "
                 "a new one for `fit`, or pass data that can be read again.",

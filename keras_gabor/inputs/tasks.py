@@ -118,7 +118,9 @@ class Task:
             weights *= given.reshape(given.shape + (1,) * (len(positions) - given.ndim))
         if self.is_sparse:
             weights[np.isin(targets[..., 0], self.ignored)] = 0
-        targets = np.where(weights[..., None] > 0, targets, 0)  # What has no weight may be anything.
+        targets = np.where(
+            weights[..., None] > 0, targets, 0
+        )  # What has no weight may be anything.
         check_finite_targets(targets)
         if self.is_sparse:
             remedy = " To leave it out, compile the model with that `ignore_class` in its loss."

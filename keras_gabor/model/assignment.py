@@ -20,7 +20,7 @@ def own_prior(slot: Slot) -> Prior | None:
     if isinstance(slot.initializer, PriorInitializer):
         return slot.initializer.prior
     noise = white_noise(slot.initializer, tuple(slot.kernel.shape))
-    return noise and VarianceScalingPrior(noise.deviation**2 * slot.fan_in)
+    return None if noise is None else VarianceScalingPrior(noise.deviation**2 * slot.fan_in)
 
 
 def mapped_priors(kernels: Kernels, mapping: Mapping[str, Any]) -> dict[Slot, Prior]:

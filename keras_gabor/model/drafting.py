@@ -6,7 +6,7 @@ from keras_gabor.fitting.draft import Draft
 from keras_gabor.graph.freshness import State, layer_states
 from keras_gabor.graph.initializers import constant_start, has_default_start, own_start
 from keras_gabor.graph.slots import Kernels, Slot, own_weights
-from keras_gabor.initializers import PriorInitializer
+from keras_gabor.initializers import FeatureSpecificInitializer, PriorInitializer
 from keras_gabor.model.assignment import find_stems, mapped_priors, own_prior, stem_prior
 from keras_gabor.model.plans import Plan, Priors, as_plan
 from keras_gabor.priors.base import Prior
@@ -14,11 +14,17 @@ from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import sample_kernel
 
 
-def draw(draft: Draft, slot: Slot, prior: Prior) -> None:
-    shape = tuple(slot.kernel.shape)
-    draft.assign(slot.kernel, sample_kernel(prior, shape, slot.layout, draft.random))
-    if slot.bias is None:
-        return
+def draw_kernels(draft: Draft) -> None:
+    for slot, prior in draft.priors.items():
+        shape = tuple(slot.kernel.shape)
+        draft.assign(slot.kernel, sample_kernel(prior, shape, slot.layout, draft.random))
+
+
+def _start_bias(draft: Draft, slot: Slot, prior: Prior) -> None:
+    initializer = slot.owner.bias_initializer
+    is_ours = isinstance(initializer, FeatureSpecificInitializer)
+    if not (is_ours or has_default_start(slot.owner, slot.bias)):
+        draft.fixed_biases.add(slot)
     if isinstance(prior, FeatureSpecificPrior) and draft.has_free_bias(slot):
         draft.set_bias(slot, prior.bias)
     elif (start := constant_start(slot.owner, slot.bias)) is not None:
@@ -48,7 +54,9 @@ def _choose_layers(draft: Draft, restart: bool | None) -> None:
         )
     restart = is_all_trained if restart is None else restart
     # These are about to be drawn, kernel and bias, so they need no other new start.
-    drawn = {id(s.owner) for s in slots if s.owner is s.layer and own_prior(s) and _is_plain_bias(s)}
+    drawn = {
+        id(s.owner) for s in slots if s.owner is s.layer and own_prior(s) and _is_plain_bias(s)
+    }
     for layer in layers:
         state = states[id(layer)]
         if layer not in trainable:
@@ -94,7 +102,7 @@ def choose_priors(
     restart: bool | None = None,
     stem: object = None,
 ) -> Draft:
-    """Return a first draw.
+    """Return a draft that has its priors and its biases, but no kernels yet.
 
     Args:
         restart: Whether to draw trained layers too. With None, only if no kernel is fresh.
@@ -111,12 +119,8 @@ def choose_priors(
         _plan_priors(draft, plan, stem)
     draft.random = for_draws
     for slot, prior in draft.priors.items():
-        is_ours = isinstance(slot.owner.bias_initializer, PriorInitializer) and isinstance(
-            slot.owner.bias_initializer.prior, FeatureSpecificPrior
-        )
-        if slot.bias is not None and not (is_ours or has_default_start(slot.owner, slot.bias)):
-            draft.fixed_biases.add(slot)
-        draw(draft, slot, prior)
+        if slot.bias is not None:
+            _start_bias(draft, slot, prior)
         role = "the stem, " if slot in draft.stems else ""
         draft.note(slot, "drawn", f"{role}from a {type(prior).__name__}")
     return draft

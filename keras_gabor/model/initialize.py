@@ -15,7 +15,7 @@ from keras_gabor.graph.marks import marked
 from keras_gabor.graph.slots import Kernels, check_built
 from keras_gabor.graph.structure import Structure
 from keras_gabor.inputs.batches import Data
-from keras_gabor.model.drafting import choose_priors
+from keras_gabor.model.drafting import choose_priors, draw_kernels
 from keras_gabor.model.plans import Plan, Priors, as_plan
 from keras_gabor.model.records import record
 from keras_gabor.model.report import Start
@@ -34,6 +34,7 @@ def make_draft(
 ) -> Draft:
     """Return the weights that `initialize` would set."""
     draft, plan = choose_priors(kernels, priors, random, restart, stem), as_plan(priors)
+    draw_kernels(draft)
     steps = plan.all_steps() if plan else []
     if steps and data is not None:
         draft.tasks = find_tasks(draft.structure, data, head)
