@@ -98,7 +98,7 @@ class _Problem:
     def _calibrate(self, scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the slopes and intercepts that turn scores into logits of the least loss."""
         link, weights = self.link, self.design.weights[self.held]
-        targets = link.smoothed(targets, len(targets))
+        real_targets, targets = targets, link.smoothed(targets, len(targets))
         slopes = link.slopes(self.means)
 
         def losses(log_factor: float, intercept: np.ndarray) -> np.ndarray:
@@ -122,7 +122,7 @@ class _Problem:
             intercept = intercept + np.clip(step, -2, 2)
             log_factor = best_factor(intercept)
         slopes = (np.exp(log_factor) * slopes).astype("float32")
-        return slopes, intercept, losses(log_factor, intercept)
+        return slopes, intercept, weights * link.losses(slopes * scores + intercept, real_targets)
 
     def refine(self, start: _Candidate, num_steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Take L-BFGS steps on the penalized loss. In whitened coordinates a dozen are enough."""
