@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from keras_gabor.initializers import FeatureSpecificInitializer, GaborInitializer, PriorInitializer
-from keras_gabor.layers import GaborConv2D
+from keras_gabor.layers import GaborConv1D, GaborConv2D, GaborConv3D
 from keras_gabor.model.initialize import initialize
 from keras_gabor.model.plans import Plan
 from keras_gabor.model.regularize import regularize
@@ -14,7 +14,7 @@ from keras_gabor.priors.correlated import CorrelatedPrior
 from keras_gabor.priors.custom import DistributionPrior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.colour import GaborColour
-from keras_gabor.priors.gabor.mixture import GaborDensity
+from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.regularizers import FeatureSpecificRegularizer, GaborRegularizer, PriorRegularizer
@@ -27,7 +27,9 @@ __all__ = [
     "FeatureSpecificPrior",
     "FeatureSpecificRegularizer",
     "GaborColour",
+    "GaborConv1D",
     "GaborConv2D",
+    "GaborConv3D",
     "GaborDensity",
     "GaborInitializer",
     "GaborPrior",

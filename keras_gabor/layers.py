@@ -1,6 +1,5 @@
-"""A convolution that trains the parameters of its Gabor filters."""
+"""Convolutions that train the parameters of their Gabor filters."""
 
-import math
 from typing import Any
 
 import keras
@@ -8,18 +7,243 @@ import numpy as np
 from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
+from keras_gabor.checks import check_choice
 from keras_gabor.priors.base import register, serialize_prior
+from keras_gabor.priors.gabor import bank, coordinates
+from keras_gabor.priors.gabor.colour import GaborColour
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
-from keras_gabor.priors.gabor.ranges import LIMITS
+from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.seeds import default_seed, make_generator
 
 KERNEL_ARGUMENTS = ("kernel_initializer", "kernel_constraint", "lora_rank", "lora_alpha")
-# Adam moves every weight at one rate, and an angle must move further than a kernel's weight does.
-PACE = 10.0
+FORMAT_1_PACE = 10.0  # In format 1, a weight is its free parameter over this.
+# The rest of a filter bank's settings: equal norms, and any band may contrast the channels.
+BANK_PRIOR = GaborPrior(falloff=0, colour=GaborColour(wavelength=0))
+
+
+class _GaborConv(keras.layers.Layer):
+    """All that the three Gabor layers do. Each mixes it into Keras's convolution of its rank.
+
+    A free parameter is `origin + pace * weight`, and only the weight trains. The pace evens out
+    the parameters' effects. The weight starts at zero, so weight decay pulls a filter towards its
+    start, and not all filters towards one shape.
+    """
+
+    _plain_class: Any
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: int | Shape,
+        *args: Any,
+        prior: str | GaborPrior = "default",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if given := [name for name in KERNEL_ARGUMENTS if kwargs.get(name) is not None]:
+            raise ValueError(
+                f"{type(self).__name__} computes its kernel, so it takes no `{given[0]}`. Choose "
+                "its start with `prior=`, or convert it with `to_conv()`."
+            )
+        weight_format = check_choice("weight_format", kwargs.pop("weight_format", 2), [1, 2])
+        super().__init__(filters, kernel_size, *args, **kwargs)
+        self._weight_format = weight_format
+        self.prior = as_gabor_prior(prior)
+        self.seed = None if seed is None else int(seed)
+        self._seed = default_seed() if seed is None else self.seed
+
+    @property
+    def _sampler(self) -> Sampler:
+        return self.prior.sampler(self._kernel_shape)
+
+    def build(self, input_shape: Shape) -> None:
+        axis = -1 if self.data_format == "channels_last" else 1
+        channels = input_shape[axis]
+        if not channels or channels % self.groups:
+            raise ValueError(
+                f"Expected a known number of channels that is a multiple of groups={self.groups}. "
+                f"Received: input_shape={input_shape}"
+            )
+        self.compute_output_shape(input_shape)  # Refuses an input smaller than the kernel.
+        self.input_spec = keras.InputSpec(min_ndim=self.rank + 2, axes={axis: channels})
+        self._input_shape = tuple(input_shape)
+        self._kernel_shape = (*self.kernel_size, channels // self.groups, self.filters)
+
+        start = coordinates.to_free(self._sampler, self._start())
+        if self._weight_format == 1:
+            weights = {name: value / FORMAT_1_PACE for name, value in start.items()}
+        else:
+            weights = {name: np.zeros_like(value) for name, value in start.items()}
+        self._moves = self._add_weights("", weights, trainable=True)
+        self.bias = None
+        if self.use_bias:
+            self.bias = self.add_weight(
+                name="bias",
+                shape=(self.filters,),
+                initializer=self.bias_initializer,
+                regularizer=self.bias_regularizer,
+                constraint=self.bias_constraint,
+            )
+        if self._weight_format == 2:
+            paces = coordinates.paces(self._sampler, start)
+            self._origins = self._add_weights("_origin", start, trainable=False)
+            self._paces = self._add_weights("_pace", paces, trainable=False)
+
+    def _start(self) -> dict[str, np.ndarray]:
+        """The parameters of the prior's draw."""
+        latents = self._sampler.latents(make_generator(self._seed))
+        return {**latents, "amplitude": np.ones(self.filters)}
+
+    def _add_weights(
+        self, suffix: str, values: dict[str, np.ndarray], trainable: bool
+    ) -> dict[str, keras.Variable]:
+        def add(name: str, value: np.ndarray) -> keras.Variable:
+            return self.add_weight(
+                name=name + suffix,
+                shape=value.shape,
+                initializer=lambda shape, dtype: ops.convert_to_tensor(value, dtype),
+                # Half precision is too coarse for the wavelength of a long filter.
+                dtype=keras.backend.result_type(self.variable_dtype, "float32"),
+                trainable=trainable,
+                autocast=False,
+            )
+
+        return {name: add(name, values[name]) for name in sorted(values)}
+
+    @property
+    def latents(self) -> dict[str, Tensor]:
+        """The present parameters, by name, with the filters on the last axis."""
+        if not self.built:
+            raise AttributeError("Build the layer before reading its kernel or its latents.")
+        if self._weight_format == 1:
+            free = {name: FORMAT_1_PACE * weight for name, weight in self._moves.items()}
+        else:
+            free = {
+                name: self._origins[name] + self._paces[name] * weight
+                for name, weight in self._moves.items()
+            }
+        return coordinates.from_free(ops, self._sampler, free)
+
+    def _render(self) -> Tensor:
+        latents = self.latents
+        return ops.reshape(coordinates.render(ops, self._sampler, latents), self._kernel_shape)
+
+    @property
+    def kernel(self) -> Tensor:
+        """The rendered kernel."""
+        return ops.cast(self._render(), self.compute_dtype)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if self.kernel_regularizer is not None and self.trainable:
+            penalty = self.kernel_regularizer(widen(self.kernel))
+            self.add_loss(ops.cast(penalty, keras.config.floatx()))
+        return super().call(inputs)
+
+    def to_conv(self) -> keras.layers.Layer:
+        """Return a plain, built Keras convolution with the same outputs."""
+        kernel = self._render()
+        layer = self._plain_class.from_config(super().get_config())
+        layer.build(self._input_shape)
+        layer.kernel.assign(ops.cast(kernel, layer.kernel.dtype))
+        if self.use_bias:
+            layer.bias.assign(self.bias)
+        return layer
+
+    def save_own_variables(self, store: Any) -> None:
+        # A convolution would save the rendered kernel.
+        keras.layers.Layer.save_own_variables(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        if self.built and self._weight_format == 2 and self._is_format_1(store):
+            self._load_format_1(store)
+        else:
+            keras.layers.Layer.load_own_variables(self, store)
+
+    def _is_format_1(self, store: Any) -> bool:
+        return len(store.keys()) == len(self._moves) + self.use_bias
+
+    def _load_format_1(self, store: Any) -> None:
+        """Make the saved parameters the origins, as when `load_weights` reads an older file."""
+        saved = [np.asarray(store[str(i)], "float64") for i in range(len(store.keys()))]
+        free = {name: FORMAT_1_PACE * saved[i] for i, name in enumerate(sorted(self._moves))}
+        for name, value in free.items():
+            self._origins[name].assign(value)
+            self._moves[name].assign(np.zeros_like(value))
+        for name, pace in coordinates.paces(self._sampler, free).items():
+            self._paces[name].assign(pace)
+        if self.bias is not None:
+            self.bias.assign(saved[-1])
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(
+            f"{type(self).__name__} has no free kernel to adapt. Convert it with `to_conv()`."
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        config = {k: v for k, v in super().get_config().items() if k not in KERNEL_ARGUMENTS}
+        prior = serialize_prior(self.prior)
+        return {**config, "prior": prior, "seed": self.seed, "weight_format": self._weight_format}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_GaborConv":
+        if "prior" in config:  # Or else it is a plain convolution's config.
+            config = {"weight_format": 1, **config}
+        return super().from_config(config)
 
 
 @register
-class GaborConv2D(keras.layers.Conv2D):
+class GaborConv1D(_GaborConv, keras.layers.Conv1D):
+    """A `Conv1D` whose filters are band-pass Gabor functions, with trainable parameters.
+
+    Each filter trains its wavelength, sigma and phase, a gain for each channel, and an amplitude.
+    By default the filters start as a bank whose bands cover the whole spectrum, and widen with
+    their frequency as on the mel scale. The members are those of `GaborConv2D`.
+
+    Args:
+        filters: As in `Conv1D`.
+        kernel_size: As in `Conv1D`.
+        prior: A `GaborPrior` or a preset's name, to start from its draw in place of the bank.
+        filter_bank: Whether the bank sets the wavelengths and sigmas. By default it does so
+            unless there is a `prior`.
+        **kwargs: As in `GaborConv2D`.
+
+    Example:
+        >>> layer = kg.GaborConv1D(32, 129, strides=8, padding="same")
+        >>> tuple(layer(np.ones((1, 800, 1), "float32")).shape)
+        (1, 100, 32)
+    """
+
+    _plain_class = keras.layers.Conv1D
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: int | Shape,
+        *args: Any,
+        prior: str | GaborPrior | None = None,
+        filter_bank: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(filters, kernel_size, *args, prior=prior or BANK_PRIOR, **kwargs)
+        check_choice("filter_bank", filter_bank, [True, False, None])
+        self.filter_bank = prior is None if filter_bank is None else filter_bank
+
+    def _start(self) -> dict[str, np.ndarray]:
+        latents = super()._start()
+        del latents["orientation"], latents["aspect"]
+        if self.filter_bank:
+            # In the draw's shuffled order, so that each group of filters gets all sorts.
+            ranks = np.argsort(np.argsort(latents["wavelength"]))
+            wavelengths, sigmas = bank.filter_bank(self.kernel_size[0], self.filters)
+            latents.update(wavelength=wavelengths[ranks], sigma=sigmas[ranks])
+        return latents
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "filter_bank": self.filter_bank}
+
+
+@register
+class GaborConv2D(_GaborConv, keras.layers.Conv2D):
     """A `Conv2D` whose filters are Gabor functions, with trainable parameters.
 
     Each filter trains its orientation, sigma, wavelength, phase and aspect, a gain for each
@@ -34,115 +258,38 @@ class GaborConv2D(keras.layers.Conv2D):
         **kwargs: Those of `Conv2D`, but for `kernel_initializer`, `kernel_constraint` and LoRA.
             A `kernel_regularizer` acts on the rendered kernel.
 
+    Attributes:
+        latents: The present parameters, by name, with the filters on the last axis.
+        kernel: The rendered kernel.
+        to_conv: A method that returns a plain, built convolution with the same outputs.
+
     Example:
         >>> layer = kg.GaborConv2D(8, 7, padding="same", activation="relu")
         >>> outputs = layer(np.ones((1, 16, 16, 3), "float32"))
-        >>> layer.count_params(), layer.to_conv2d().count_params()
-        (80, 1184)
+        >>> sum(int(np.prod(weight.shape)) for weight in layer.trainable_weights)
+        80
+        >>> layer.to_conv().count_params()
+        1184
     """
 
-    def __init__(
-        self,
-        filters: int,
-        kernel_size: int | Shape,
-        *args: Any,
-        prior: str | GaborPrior = "default",
-        seed: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        if given := [name for name in KERNEL_ARGUMENTS if kwargs.get(name) is not None]:
-            raise ValueError(
-                f"GaborConv2D computes its kernel, so it takes no `{given[0]}`. Choose its start "
-                "with `prior=`, or convert it with `to_conv2d()`."
-            )
-        super().__init__(filters, kernel_size, *args, **kwargs)
-        self.prior = as_gabor_prior(prior)
-        self.seed = None if seed is None else int(seed)
-        self._seed = default_seed() if seed is None else self.seed
-
-    def build(self, input_shape: Shape) -> None:
-        axis = -1 if self.data_format == "channels_last" else 1
-        channels = input_shape[axis]
-        if not channels or channels % self.groups:
-            raise ValueError(
-                f"Expected a known number of channels that is a multiple of groups={self.groups}. "
-                f"Received: input_shape={input_shape}"
-            )
-        self.compute_output_shape(input_shape)  # Refuses an image smaller than the kernel.
-        self.input_spec = keras.InputSpec(min_ndim=4, axes={axis: channels})
-        self._input_shape = tuple(input_shape)
-        self._kernel_shape = (*self.kernel_size, channels // self.groups, self.filters)
-        latents = self.prior.sampler(self._kernel_shape).latents(make_generator(self._seed))
-        latents["amplitude"] = np.ones(self.filters)
-        self._raw = {}
-        for name in sorted(latents):
-            value = latents[name].astype("float64")
-            if name in LIMITS:
-                low, high = self._limits(name)
-                share = np.clip((np.log(value + 1e-9) - low) / (high - low), 1e-4, 1 - 1e-4)
-                value = np.log(share / (1 - share))
-            self._raw[name] = self.add_weight(
-                name=name,
-                shape=value.shape,
-                initializer=lambda shape, dtype, v=value: ops.cast(ops.array(v / PACE), dtype),
-                autocast=False,
-            )
-        self.bias = None
-        if self.use_bias:
-            self.bias = self.add_weight(
-                name="bias",
-                shape=(self.filters,),
-                initializer=self.bias_initializer,
-                regularizer=self.bias_regularizer,
-                constraint=self.bias_constraint,
-            )
-
-    def _limits(self, name: str) -> tuple[float, float]:
-        low, high = LIMITS[name]
-        return math.log(low), math.log(high * (1 if name == "aspect" else max(self.kernel_size)))
-
-    @property
-    def latents(self) -> dict[str, Tensor]:
-        """The present parameters, by name, with the filters on the last axis."""
-        if not self.built:
-            raise AttributeError("Build the layer before reading its kernel or its latents.")
-        latents = {name: PACE * widen(weight) for name, weight in self._raw.items()}
-        for name in LIMITS:
-            low, high = self._limits(name)
-            latents[name] = ops.exp(low + (high - low) * ops.sigmoid(latents[name]))
-        return latents
-
-    @property
-    def kernel(self) -> Tensor:
-        """The rendered kernel."""
-        latents = self.latents
-        filters = self.prior.sampler(self._kernel_shape).render(ops, latents) * latents["amplitude"]
-        return ops.cast(ops.reshape(filters, self._kernel_shape), self.compute_dtype)
-
-    def call(self, inputs: Tensor) -> Tensor:
-        if self.kernel_regularizer is not None and self.trainable:
-            self.add_loss(
-                ops.cast(self.kernel_regularizer(widen(self.kernel)), keras.config.floatx())
-            )
-        return super().call(inputs)
+    _plain_class = keras.layers.Conv2D
 
     def to_conv2d(self) -> keras.layers.Conv2D:
-        """Return a plain, built `Conv2D` with the same outputs."""
-        kernel = self.kernel
-        layer = keras.layers.Conv2D.from_config(super().get_config())
-        layer.build(self._input_shape)
-        layer.kernel.assign(kernel)
-        if self.use_bias:
-            layer.bias.assign(self.bias)
-        return layer
+        """Return a plain, built `Conv2D` with the same outputs, as `to_conv` does."""
+        return self.to_conv()
 
-    # Conv2D would save the rendered kernel.
-    save_own_variables = keras.layers.Layer.save_own_variables
-    load_own_variables = keras.layers.Layer.load_own_variables
 
-    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError("GaborConv2D has no free kernel to adapt. Convert it with `to_conv2d()`.")
+@register
+class GaborConv3D(_GaborConv, keras.layers.Conv3D):
+    """A `Conv3D` whose filters are Gabor functions, with trainable parameters.
 
-    def get_config(self) -> dict[str, Any]:
-        config = {k: v for k, v in super().get_config().items() if k not in KERNEL_ARGUMENTS}
-        return {**config, "prior": serialize_prior(self.prior), "seed": self.seed}
+    The arguments and the members are those of `GaborConv2D`. Each filter also trains its `tilt`,
+    the angle by which its wave leaves the plane of the last two axes.
+
+    Example:
+        >>> layer = kg.GaborConv3D(4, 5)
+        >>> tuple(layer(np.ones((1, 8, 8, 8, 1), "float32")).shape)
+        (1, 4, 4, 4, 4)
+    """
+
+    _plain_class = keras.layers.Conv3D

@@ -12,9 +12,11 @@ import numpy as np
 from matplotlib import figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from keras_gabor.checks import check_count, check_number
 from keras_gabor.diagnostics import Correlation, Curves, Entropy, Scales
-from keras_gabor.graph.slots import read_kernel
 from keras_gabor.priors.gabor.prior import GaborPrior
+from keras_gabor.graph.slots import read_kernel
+from keras_gabor.priors.spatial import frequency_response
 
 __all__ = [
     "correlation_matrix",
@@ -26,6 +28,8 @@ __all__ = [
     "scales",
 ]
 MAX_FILTERS = 1024
+MAX_WAVEFORMS = 16  # More would be too flat to read.
+DECIBEL_RANGE = 50
 
 
 class Figure(figure.Figure):
@@ -50,21 +54,25 @@ def _named(items: Any, kind: Any = ()) -> dict[str, Any]:
     return {str(name).replace("$", r"\$"): item for name, item in items.items()}
 
 
-def _tiles(kernel: np.ndarray) -> np.ndarray:
-    """Return `(filters, height, width, 3)` in [0, 1], with zero as mid grey."""
+def _read_filters(source: Any) -> np.ndarray:
+    kernel = read_kernel(source)
     if kernel.ndim not in (3, 4, 5):
         raise ValueError(f"Expected a convolution kernel. Received: shape={kernel.shape}")
-    # A 1D filter is a strip, and a 3D one shows its middle plane.
-    kernel = (
-        kernel[None]
-        if kernel.ndim == 3
-        else kernel[len(kernel) // 2]
-        if kernel.ndim == 5
-        else kernel
-    )
-    tiles = np.moveaxis(kernel, -1, 0)[:MAX_FILTERS]
+    return kernel[..., :MAX_FILTERS]
+
+
+def _strongest_channels(kernel: np.ndarray) -> np.ndarray:
+    """The index of each filter's channel of most power."""
+    return np.sum(kernel.reshape(-1, *kernel.shape[-2:]) ** 2, axis=0).argmax(axis=0)
+
+
+def _tiles(kernel: np.ndarray) -> np.ndarray:
+    """Return `(filters, height, width, 3)` in [0, 1], with zero as mid grey."""
+    if kernel.ndim == 5:
+        kernel = kernel[len(kernel) // 2]
+    tiles = np.moveaxis(kernel, -1, 0)
     if tiles.shape[-1] != 3:
-        strongest = np.sum(tiles**2, axis=(1, 2), keepdims=True).argmax(axis=-1, keepdims=True)
+        strongest = _strongest_channels(kernel).reshape(-1, 1, 1, 1)
         tiles = np.take_along_axis(tiles, strongest, axis=-1).repeat(3, axis=-1)
     return 0.5 + tiles / np.maximum(2 * np.abs(tiles).max(axis=(1, 2, 3), keepdims=True), 1e-30)
 
@@ -79,29 +87,72 @@ def _mosaic(axes: Any, tiles: np.ndarray, columns: int, title: str) -> None:
     axes.set_axis_off()
 
 
-def filters(source: Any) -> Figure:
-    """Draw a grid of filters, each scaled on its own: the paper's figure 2.
+def _decibels(gains: np.ndarray, peak: np.ndarray) -> np.ndarray:
+    ratios = gains / np.maximum(peak, 1e-30)
+    return 20 * np.log10(np.maximum(ratios, 10 ** (-DECIBEL_RANGE / 20)))
 
-    Three channels are drawn as colour. Otherwise each filter shows its strongest channel.
+
+def _frequency_axis(sample_rate: float | None) -> tuple[float, str]:
+    """The factor from cycles a sample to the axis's unit, and its label."""
+    if sample_rate is None:
+        return 1.0, "frequency (cycles a sample)"
+    return check_number("sample_rate", sample_rate, 0, above=True), "frequency (Hz)"
+
+
+def _signal_bank(panels: Any, kernel: np.ndarray, title: str, sample_rate: float | None) -> None:
+    """Draw some of the waveforms in one panel and all of the responses in another."""
+    rate, label = _frequency_axis(sample_rate)
+    gains = frequency_response(kernel)[1]
+    order = np.argsort(gains.argmax(axis=0), kind="stable")
+    channels = _strongest_channels(kernel)
+    stride = math.ceil(len(order) / MAX_WAVEFORMS)
+    for row in range(0, len(order), stride):
+        wave = kernel[:, channels[order[row]], order[row]]
+        panels[0].plot(row + 0.5 * stride * wave / (np.abs(wave).max() or 1), "C0", linewidth=0.8)
+    panels[0].set(title=title, xlabel="sample", ylabel="filter, by peak frequency")
+    image = panels[1].imshow(
+        _decibels(gains, gains.max(axis=0))[:, order].T,
+        extent=(0, rate / 2, -0.5, len(order) - 0.5),
+        origin="lower",
+        aspect="auto",
+        interpolation="nearest",
+        vmin=-DECIBEL_RANGE,
+        vmax=0,
+    )
+    panels[1].set(xlabel=label, ylabel="filter, by peak frequency")
+    panels[1].figure.colorbar(image, ax=panels[1], label="gain (dB)")
+
+
+def filters(source: Any, *, sample_rate: float | None = None) -> Figure:
+    """Draw a layer's filters, each scaled on its own: the paper's figure 2.
+
+    Three channels are drawn as colour. Otherwise each filter shows its strongest channel. A 3D
+    filter shows its middle plane. 1D filters are drawn as waveforms, above their frequency
+    responses.
 
     Args:
         source: A convolution layer or kernel, or a mapping from title to one.
+        sample_rate: For 1D filters, the samples a second, to label the frequencies in hertz.
 
     Example:
         >>> figure = kg.plot.filters(kg.GaborPrior().sample((7, 7, 3, 64), seed=0))
+        >>> figure = kg.plot.filters(kg.GaborPrior().sample((80, 1, 32)), sample_rate=8000)
     """
-    named = _named(source)
-    page, axes = _panels(1, len(named), (3.2, 3.6))
-    for panel, (title, item) in zip(axes.flat, named.items(), strict=True):
-        tiles = _tiles(read_kernel(item))
-        _mosaic(panel, tiles, math.ceil(math.sqrt(len(tiles))), title)
+    kernels = {title: _read_filters(item) for title, item in _named(source).items()}
+    if any(kernel.ndim == 3 for kernel in kernels.values()):
+        page, axes = _panels(2, len(kernels), (4.0, 3.0))
+    else:
+        page, axes = _panels(1, len(kernels), (3.2, 3.6))
+    for column, (title, kernel) in zip(axes.T, kernels.items(), strict=True):
+        if kernel.ndim == 3:
+            _signal_bank(column, kernel, title, sample_rate)
+        else:
+            column[-1].set_axis_off()
+            _mosaic(column[0], _tiles(kernel), math.ceil(math.sqrt(kernel.shape[-1])), title)
     return page
 
 
-def filter_fits(source: Any, prior: GaborPrior | None = None, num_filters: int = 16) -> Figure:
-    """Draw each of a layer's first filters (left) beside its most likely Gabor (right)."""
-    kernel = read_kernel(source)[..., :num_filters]
-    fit = (prior or GaborPrior()).explain(kernel)
+def _image_fits(kernel: np.ndarray, fit: Any) -> Figure:
     count = kernel.shape[-1]
     page, axes = _panels(math.ceil(count / 4), min(count, 4), (2.4, 1.5))
     for panel in axes.flat:
@@ -112,6 +163,44 @@ def filter_fits(source: Any, prior: GaborPrior | None = None, num_filters: int =
         _mosaic(axes.flat[i], pair, 2, title)
         axes.flat[i].title.set_fontsize(9)
     return page
+
+
+def _signal_fits(kernel: np.ndarray, fit: Any, sample_rate: float | None) -> Figure:
+    rate, label = _frequency_axis(sample_rate)
+    count = kernel.shape[-1]
+    page, axes = _panels(math.ceil(count / 2), 2 * min(count, 2), (2.6, 1.6))
+    pairs = axes.reshape(-1, 2)
+    for panel in pairs[count:].flat:
+        panel.set_axis_off()
+    fitted_gains = frequency_response(fit.kernel)[1]
+    for i, channel in enumerate(_strongest_channels(kernel)):
+        waves, spectra = pairs[i]
+        for taps, gains in ((kernel, fit.response), (fit.kernel, fitted_gains)):
+            waves.plot(taps[:, channel, i], linewidth=0.8)
+            levels = _decibels(gains[:, i], fit.response[:, i].max())
+            spectra.plot(rate * fit.frequencies, levels, linewidth=0.8)
+        title = f"λ {fit.wavelength[i]:.1f}  σ {fit.sigma[i]:.1f}  {fit.explained[i]:.0%} explained"
+        waves.set_title(title, fontsize=9)
+        spectra.set_title(f"dB by {label}", fontsize=9)
+    page.legend(pairs[0, 0].lines, ["filter", "Gabor"], loc="outside lower center", ncols=2)
+    return page
+
+
+def filter_fits(
+    source: Any,
+    prior: GaborPrior | None = None,
+    num_filters: int = 16,
+    *,
+    sample_rate: float | None = None,
+) -> Figure:
+    """Draw each of a layer's first filters (left) beside its most likely Gabor (right).
+
+    A 1D filter and its Gabor are drawn together, beside their frequency responses. Those are in
+    hertz if there is a `sample_rate`.
+    """
+    kernel = _read_filters(source)[..., : check_count("num_filters", num_filters)]
+    fit = (prior or GaborPrior()).explain(kernel)
+    return _signal_fits(kernel, fit, sample_rate) if kernel.ndim == 3 else _image_fits(kernel, fit)
 
 
 def prediction_histograms(results: Entropy | Mapping[str, Entropy], num_draws: int = 5) -> Figure:

@@ -7,12 +7,15 @@ from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_choice, check_number
-from keras_gabor.priors.base import Prior, as_prior, register, serialize_prior
+from keras_gabor.priors.base import Prior, as_prior, check_saveable, register, serialize_prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
 from keras_gabor.priors.kernels import LAYOUTS, prior_shape, relayout
 
 DEFAULT_STRENGTH = 1e-5
+# A random filter's misfit is near 1, so this is a little above a classifier's first loss. At 1,
+# half of the gain from a random start is lost.
+DEFAULT_SHAPE_STRENGTH = 6.0
 
 
 @register
@@ -23,6 +26,8 @@ class PriorRegularizer(keras.regularizers.Regularizer):
         prior: A `Prior`.
         strength: `1 / num_examples` is exact MAP, if the loss is a mean negative log likelihood.
         layout: As in `PriorInitializer`.
+        saveable: Whether to refuse a prior that cannot be saved. `model.save` would only find
+            that out after it has emptied its target file.
 
     Example:
         >>> penalty = kg.PriorRegularizer(kg.VarianceScalingPrior(), strength=0.5)
@@ -31,16 +36,26 @@ class PriorRegularizer(keras.regularizers.Regularizer):
     """
 
     def __init__(
-        self, prior: Prior, strength: float = DEFAULT_STRENGTH, *, layout: str = "conv"
+        self,
+        prior: Prior,
+        strength: float = DEFAULT_STRENGTH,
+        *,
+        layout: str = "conv",
+        saveable: bool = True,
     ) -> None:
         self.prior = as_prior(prior)
+        if saveable:
+            check_saveable(self.prior)
         self.strength = check_number("strength", strength, 0)
         self.layout = check_choice("layout", layout, LAYOUTS)
 
     def __call__(self, x: Tensor) -> Tensor:
         kernel = widen(x)
         kernel = relayout(ops, kernel, self.layout, prior_shape(tuple(kernel.shape), self.layout))
-        return ops.cast(self.strength * self.prior.energy(kernel), keras.config.floatx())
+        return ops.cast(self._penalty(kernel), keras.config.floatx())
+
+    def _penalty(self, kernel: Tensor) -> Tensor:
+        return self.strength * self.prior.energy(kernel)
 
     def get_config(self) -> dict[str, Any]:
         prior = serialize_prior(self.prior)
@@ -51,25 +66,49 @@ class PriorRegularizer(keras.regularizers.Regularizer):
 class GaborRegularizer(PriorRegularizer):
     """Pulls each filter of a convolution towards the nearest Gabor.
 
+    The penalty is `shape_strength * prior.misfit(kernel)`, which ignores the filters' sizes and
+    so works under batch norm too. Given a `strength`, it is that of `PriorRegularizer` instead:
+    the whole density, of shape and size. Given both, it is their sum.
+
     Args:
-        prior: `"default"`, `"paper"` or a `GaborPrior`.
-        strength: As in `PriorRegularizer`.
+        prior: A preset's name or a `GaborPrior`.
+        strength: `1 / num_examples` is exact MAP, if the loss is a mean negative log likelihood.
+        shape_strength: 6 by default, which suits a loss that starts near 1, as cross-entropy does.
         layout: As in `PriorInitializer`.
         image_shape: As in `GaborInitializer`.
+        saveable: As in `PriorRegularizer`.
 
     Example:
-        >>> layer = keras.layers.Conv2D(32, 7, kernel_regularizer=kg.GaborRegularizer())
+        >>> layer = keras.layers.Conv1D(32, 80, kernel_regularizer=kg.GaborRegularizer())
     """
+
+    prior: GaborPrior
 
     def __init__(
         self,
         prior: str | GaborPrior = "default",
-        strength: float = DEFAULT_STRENGTH,
+        strength: float | None = None,
         *,
+        shape_strength: float | None = None,
         layout: str = "conv",
         image_shape: Shape | None = None,
+        saveable: bool = True,
     ) -> None:
-        super().__init__(as_gabor_prior(prior, image_shape), strength, layout=layout)
+        if shape_strength is None:
+            shape_strength = DEFAULT_SHAPE_STRENGTH if strength is None else 0.0
+        prior = as_gabor_prior(prior, image_shape)
+        strength = 0.0 if strength is None else strength
+        super().__init__(prior, strength, layout=layout, saveable=saveable)
+        self.shape_strength = check_number("shape_strength", shape_strength, 0)
+
+    def _penalty(self, kernel: Tensor) -> Tensor:
+        if not self.shape_strength:
+            return super()._penalty(kernel)
+        penalty = self.shape_strength * self.prior.misfit(kernel)
+        return penalty + super()._penalty(kernel) if self.strength else penalty
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "shape_strength": self.shape_strength}
 
 
 @register

@@ -1,9 +1,12 @@
 import itertools
 
+import keras
 import numpy as np
 import pytest
-from helpers import value
-from scipy import special, stats
+from helpers import stack, value
+from keras import layers, ops
+from scipy import integrate, special, stats
+from scipy.signal import freqz
 
 import keras_gabor as kg
 
@@ -85,7 +88,7 @@ def test_density_is_a_mixture_of_scipy_gaussians(shape):
     pixels, channels = int(np.prod(shape[:-2])), shape[-2]
     grey = np.full((channels, channels), 1 / channels)
     terms = []
-    for (weight, *shares), plane in itertools.product(density["kinds"], mixture.planes.T):
+    for (weight, *shares), plane in itertools.product(density["kinds"], mixture.planes.bases):
         covariance = 0
         for axes, signal, noise in ((grey, *shares[::2]), (np.eye(channels) - grey, *shares[1::2])):
             spatial = signal * pixels / 2 * plane.T @ plane + noise * np.eye(pixels)
@@ -96,6 +99,86 @@ def test_density_is_a_mixture_of_scipy_gaussians(shape):
     assert value(prior.log_prob(kernel)) == pytest.approx(
         special.logsumexp(terms, 0).sum(), abs=0.01
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 2), (5, 5, 3, 2), (2, 2, 6, 2), (3, 3, 3, 1, 2)])
+def test_polar_density_is_a_normal_times_a_bingham_mixture(shape):
+    prior = kg.GaborPrior(density={"num_components": 5, "slack": [0.3]})
+    kernel = prior.sample(shape, seed=0) + kg.VarianceScalingPrior(0.2).sample(shape, seed=0)
+    pixels, channels = int(np.prod(shape[:-2])), shape[-2]
+    outside = (pixels - 2) * channels / 2
+    concentration = outside / 0.3
+    normalizer = special.hyp1f1(outside, pixels * channels / 2, -concentration)
+    expected = stats.norm(0, np.sqrt(2 / (pixels * channels))).logpdf(kernel).sum()
+    for weights in kernel.reshape(pixels, channels, -1).transpose(2, 0, 1):
+        residuals = [np.linalg.lstsq(pair, weights)[1].sum() for pair in prior.sampler(shape).pairs]
+        shares = np.array(residuals) / np.sum(weights**2)
+        expected += np.log(np.mean(np.exp(-concentration * shares)) / normalizer)
+    assert value(prior.log_prob(kernel)) == pytest.approx(expected, abs=0.01)
+
+
+def test_polar_density_of_three_taps_integrates_to_one():
+    prior = kg.GaborPrior()
+    axis = np.linspace(-4, 4, 40, dtype="float32")
+    points = np.stack(np.meshgrid(axis, axis, axis), axis=-1).reshape(-1, 3, 1, 1)
+    logs = value(ops.vectorized_map(prior.log_prob, ops.convert_to_tensor(points)))
+    assert np.exp(logs).sum() * (axis[1] - axis[0]) ** 3 == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 4000), (3, 3, 3, 4000)])
+def test_polar_draws_have_the_densitys_sizes_and_shapes(shape):
+    prior = kg.GaborPrior(density={"num_components": 1})
+    pixels, channels = int(np.prod(shape[:-2])), shape[-2]
+    draws = prior.draw(shape, np.random.default_rng(0), np).reshape(pixels, -1)
+    residuals = np.linalg.lstsq(prior.sampler(shape).pairs[0], draws)[1]
+    squares = np.sum(draws**2, axis=0).reshape(channels, -1).sum(axis=0)
+    shares = residuals.reshape(channels, -1).sum(axis=0) / squares
+    size = stats.chi2(pixels * channels, scale=2 / (pixels * channels))
+    assert stats.kstest(squares, size.cdf).pvalue > 0.001
+
+    outside, grid = (pixels - 2) * channels / 2, np.linspace(0, 1, 10_001)
+    tilted = stats.beta(outside, channels).pdf(grid) * np.exp(-outside / 0.1 * grid)
+    cdf = integrate.cumulative_trapezoid(tilted, grid, initial=0)
+    assert stats.kstest(shares, lambda share: np.interp(share, grid, cdf / cdf[-1])).pvalue > 0.001
+    assert abs(stats.spearmanr(squares, shares).statistic) < 0.05
+
+
+@pytest.mark.parametrize("shape", [(80, 1, 8), (11, 11, 3, 8), (5, 5, 5, 1, 8)])
+def test_default_penalty_sees_shapes_and_not_sizes(shape):
+    penalty = kg.GaborRegularizer()
+    noise = kg.VarianceScalingPrior().sample(shape, seed=0)
+    resized = noise * np.geomspace(0.03, 1000, 8, dtype="float32")
+    assert value(penalty(resized)) == pytest.approx(value(penalty(noise)), rel=1e-4)
+    assert 0.7 * 6 < value(penalty(noise)) < 6
+    assert value(penalty(kg.GaborPrior().sample(shape, seed=0))) < 0.25 * 6
+
+
+def test_a_strength_gives_the_whole_density_and_adds_to_the_shape_penalty():
+    prior, shape = kg.GaborPrior(), (9, 2, 4)
+    kernel = kg.VarianceScalingPrior().sample(shape, seed=0)
+    whole = 0.01 * (prior.log_peak(shape) - value(prior.log_prob(kernel)))
+    assert value(kg.GaborRegularizer(strength=0.01)(kernel)) == pytest.approx(whole, rel=1e-4)
+    both = kg.GaborRegularizer(strength=0.01, shape_strength=2)
+    assert value(both(kernel)) == pytest.approx(whole + 2 * value(prior.misfit(kernel)), rel=1e-4)
+
+
+@pytest.mark.parametrize("strength", [None, 1 / 64])
+def test_under_batch_norm_filters_become_gabors_and_do_not_just_shrink(strength):
+    stem = layers.Conv1D(4, 31, kernel_regularizer=kg.GaborRegularizer(strength=strength))
+    top = [layers.BatchNormalization(), layers.ReLU(), layers.GlobalAveragePooling1D()]
+    model = stack(stem, *top, layers.Dense(1), shape=(64, 1))
+    x = np.random.default_rng(0).normal(size=(64, 64, 1)).astype("float32")
+    assert kg.GaborPrior().explain(stem).explained.mean() < 0.5
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    model.fit(x, x.std(axis=1), batch_size=8, epochs=8, verbose=0)
+    assert kg.GaborPrior().explain(stem).explained.min() > 0.9
+
+
+def test_a_range_may_be_an_array_or_a_tensor():
+    for pair in (np.array([3.0, 6.0]), np.array([3, 6]), ops.array([3.0, 6.0])):
+        assert kg.GaborPrior(wavelength=pair) == kg.GaborPrior(wavelength=(3.0, 6.0))
+    assert kg.GaborPrior(sigma=np.array(2.0)) == kg.GaborPrior(sigma=2.0)
+    assert kg.GaborDensity(slack=np.array([0.25, 0.5])) == kg.GaborDensity(slack=(0.25, 0.5))
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -129,6 +212,46 @@ def test_explain_reads_a_filters_parameters():
     np.testing.assert_allclose(found.kernel, kernel, atol=0.01)
 
 
+def gabor_1d(length, wavelength, sigma, phase, offset):
+    times = np.arange(length) - (length - 1) / 2 - offset
+    return np.exp(-(times**2) / (2 * sigma**2)) * np.cos(2 * np.pi * times / wavelength + phase)
+
+
+@pytest.mark.parametrize("length", [64, 1001])
+def test_explain_reads_1d_filters_and_their_responses(length):
+    truth = np.array([[2.7, 9.0, 0.4, 0.0], [11.0, 6.0, -2.0, 7.0]])
+    kernel = np.stack([gabor_1d(length, *row) for row in truth], axis=-1)[:, None]
+    found = kg.GaborPrior(lowpass=0).explain(kernel)
+    read = [found.wavelength, found.sigma, found.phase, found.offset[0]]
+    np.testing.assert_allclose(np.transpose(read), truth, atol=0.02)
+    expected = freqz(kernel[:, 0, 1], worN=found.frequencies, fs=1)[1]
+    np.testing.assert_allclose(found.response[:, 1], np.abs(expected), atol=1e-4)
+
+
+def test_explain_reads_3d_filters():
+    prior, shape = kg.GaborPrior(wavelength=(3, 6), sigma=(1.2, 2)), (7, 7, 7, 1, 4)
+    latents = prior.sampler(shape).latents(np.random.default_rng(0))
+    found = prior.explain(prior.sample(shape, seed=0))
+    for name in ("wavelength", "sigma", "orientation", "tilt"):
+        np.testing.assert_allclose(getattr(found, name), latents[name], atol=0.02)
+
+
+def test_1d_filters_are_drawn_with_their_responses():
+    waves = [gabor_1d(64, wavelength, 9, 0, 0) for wavelength in (4, 16, 8)]
+    kernel = np.stack([*waves, np.zeros(64)], axis=-1)[:, None]
+    waveforms, responses = kg.plot.filters(kernel, sample_rate=8000).axes[:2]
+    image = responses.images[0]
+    peaks = image.get_array().argmax(axis=1) / (image.get_array().shape[1] - 1)
+    assert len(waveforms.lines) == 4
+    np.testing.assert_allclose(peaks * image.get_extent()[1], [0, 500, 1000, 2000], atol=20)
+
+    page = kg.plot.filter_fits(kernel, num_filters=3, sample_rate=8000)
+    assert page.axes[0].get_title().startswith("λ 4.0  σ 9.0")
+    for line in page.axes[1].lines:
+        assert line.get_xdata()[line.get_ydata().argmax()] == pytest.approx(2000, abs=20)
+    assert page._repr_png_().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -138,6 +261,9 @@ def test_explain_reads_a_filters_parameters():
         ({"noise": float("nan")}, "noise"),
         ({"colour": {"share": 2}}, "share"),
         ({"density": {"num_components": 10**9}}, "num_components"),
+        ({"density": {"family": "polar", "length": 1}}, "'gaussian' with"),
+        ({"density": {"slack": 0.1}}, "sequence"),
+        ({"sigma": np.ones(3)}, "pair"),
         ({"sigma": 1e-4}, "vanish"),
         ({"scale": [1, 2]}, "each of 2 filters"),
         ({"image_shape": (4, 4)}, "Dense"),
@@ -198,5 +324,3 @@ def test_a_latent_can_be_a_tfp_distribution():
     assert (angles.mean(), angles.std()) == pytest.approx((1, 0.05), abs=0.01)
     draw = prior.distribution((5, 5, 1, 200)).sample(seed=(0, 0))
     assert np.mean(draw["orientation"]) == pytest.approx(1, abs=0.02)
-    with pytest.raises(ValueError, match="cannot be saved"):
-        kg.DistributionPrior(tfd.Sample(tfd.Normal(0.0, 1.0), 2)).get_config()

@@ -65,9 +65,47 @@ def test_released_file_of_a_tfp_prior_opens_unchanged():
     assert penalty(model) == pytest.approx(expected, rel=1e-5)
 
 
+def test_released_weights_load_into_a_new_gabor_layer():
+    expected = json.loads((SAVED / "format_1_layer.json").read_text())
+    loaded = stack(kg.GaborConv2D(4, 5), shape=(12, 12, 3))
+    loaded.load_weights(SAVED / "format_1_layer.weights.h5")
+    np.testing.assert_allclose(value(loaded(fixed_images()))[0, 0], expected, atol=1e-4)
+
+
+def test_a_format_1_density_stays_a_mixture_of_gaussians():
+    config = kg.GaborPrior().get_config()
+    assert kg.GaborPrior.from_config(config).density.family == "polar"
+    del config["density"]["family"]
+    assert kg.GaborPrior.from_config(config).density.family == "gaussian"
+
+
+def test_a_format_1_model_is_the_same_after_another_save(tmp_path):
+    model = keras.saving.load_model(SAVED / "format_1.keras")
+    model.save(tmp_path / "again.keras")
+    assert_same(behaviour(keras.saving.load_model(tmp_path / "again.keras")), behaviour(model))
+
+
+@pytest.mark.parametrize("name", ["format_2.keras", "format_2.h5"])
+def test_format_2_files_open_unchanged(name):
+    """They hold a Gabor layer of each rank, and the polar density under both sorts of strength."""
+    expected = json.loads((SAVED / "format_2.json").read_text())
+    model = keras.saving.load_model(SAVED / name)
+    assert_same(behaviour(model), [np.array(expected["outputs"]), expected["penalty"]], 1e-3)
+
+
+@pytest.mark.tensorflow
+def test_format_2_file_of_a_nested_tfp_prior_opens_unchanged():
+    from scipy import stats
+
+    model = keras.saving.load_model(SAVED / "format_2_tfp.keras")
+    reference = stats.norm(0.25, 0.5)
+    expected = np.sum(reference.logpdf(0.25) - reference.logpdf(model.get_weights()[0]))
+    assert penalty(model) == pytest.approx(expected, rel=1e-5)
+
+
 def test_released_files_hold_every_registered_class():
     configs = b"".join(zipfile.ZipFile(path).read("config.json") for path in SAVED.glob("*.keras"))
-    assert len(REGISTERED) == 12
+    assert len(REGISTERED) == 14
     assert [name for name in REGISTERED if name.encode() not in configs] == []
 
 

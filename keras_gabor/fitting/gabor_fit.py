@@ -6,15 +6,17 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import optimize, special
 
-from keras_gabor.graph.slots import read_kernel
-from keras_gabor.priors.gabor.mixture import GaborDensity, Mixture
+from keras_gabor.priors.gabor.density import GaborDensity
+from keras_gabor.priors.gabor.mixture import Mixture
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.priors.gabor.settings import GaborSettings
+from keras_gabor.graph.slots import read_kernel
 
 Settings = TypeVar("Settings", bound=GaborSettings)
 
 NUM_COMPONENTS = 2048
 NUM_KINDS = 8
+START_SLACK = (0.1, 0.6)  # Noise levels for the first guess: clean Gabors, and rough ones.
 MAX_FILTERS = 192
 MIN_SHARE = 1e-4  # Stops a kind from collapsing on to one filter.
 # Each geometric setting: its start and its bounds. Lengths are logarithms, in widths.
@@ -52,7 +54,7 @@ def _with_geometry(prior: Settings, values: np.ndarray) -> Settings:
         wavelength=(np.exp(values[2]), f"{np.exp(values[3]):.9g}w"),
         aspect=tuple(np.sort(values[4:6])),
         offset=f"{values[6]:.9g}w",
-        density=GaborDensity(NUM_COMPONENTS, length=values[7], taper=values[8]),
+        density=GaborDensity(NUM_COMPONENTS, START_SLACK, length=values[7], taper=values[8]),
     )
 
 

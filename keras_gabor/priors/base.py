@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_shape, invalid
-from keras_gabor.priors.configs import encode
+from keras_gabor.priors.configs import encode, is_tfp_distribution
 from keras_gabor.seeds import Seed, make_generator
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Prior(abc.ABC):
 
     @abc.abstractmethod
     def log_peak(self, shape: Shape) -> float:
-        """Return the highest log density of any kernel of this shape."""
+        """Return the highest log density of any kernel of this shape, or a bound above it."""
 
     def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
         """Return a float32 array. A seed gives the same draw on every back end."""
@@ -83,6 +83,17 @@ class Prior(abc.ABC):
 
 def serialize_prior(prior: Prior) -> dict[str, Any]:
     return {"name": keras.saving.get_registered_name(type(prior)), "settings": prior.get_config()}
+
+
+def check_saveable(prior: Prior) -> None:
+    """Refuse a prior that holds a TFP distribution which cannot be saved."""
+    try:
+        for field in dataclasses.fields(prior):
+            if is_tfp_distribution(value := getattr(prior, field.name)):
+                encode(value)
+    except ValueError as error:
+        remedy = "Pass `saveable=False` if you will save only the model's weights."
+        raise ValueError(f"{error} {remedy}") from error
 
 
 def as_prior(value: Any, kind: type[Prior] = Prior) -> Any:

@@ -1,6 +1,7 @@
 """A user's own TFP distribution, as a prior."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from keras_gabor.backend import Shape, Tensor, dtype_of, outside_trace, to_numpy
 from keras_gabor.priors.base import Prior, register
 from keras_gabor.priors.configs import as_distribution, settle
 
+NUM_DRAWS = 64  # Enough for a rough spread.
+FAR = 1e30  # Stands for infinity, which a bijector may turn into NaN.
+
 
 def sample_on_host(distribution: Any, shape: Shape, random: np.random.Generator) -> np.ndarray:
     seed = random.integers(2**31, size=2, dtype="int32")
@@ -17,13 +21,26 @@ def sample_on_host(distribution: Any, shape: Shape, random: np.random.Generator)
         return to_numpy(distribution.sample(shape, seed=ops.convert_to_tensor(seed)))
 
 
+def _ends(distribution: Any, example: np.ndarray) -> np.ndarray | None:
+    """Return where the support of each weight starts and ends, if it is an interval."""
+    try:
+        bijector = distribution.experimental_default_event_space_bijector()
+    except (NotImplementedError, TypeError):  # With a recent NumPy, TFP cannot make a simplex's.
+        return None
+    if bijector is None or bijector.forward_min_event_ndims:
+        return None
+    ends = [to_numpy(bijector.forward(np.full_like(example, far))) for far in (-FAR, FAR)]
+    return np.clip(np.sort(ends, axis=0), -FAR, FAR)
+
+
 @register
 @dataclasses.dataclass(frozen=True)
 class DistributionPrior(Prior):
     """Weights drawn from a TFP distribution, repeated over the kernel's leading axes.
 
-    It can be saved if `source` is one of TFP's own classes and all its parameters are numbers.
-    It can be a penalty if `source` has a mode of finite density.
+    It can be saved if `source` is made of TFP's own distributions and bijectors. It can be a
+    penalty if `source` has a mode of finite density. Training may carry a weight out of a bounded
+    support, where `log_prob` is not finite. The penalty stays finite, and pulls the weight back.
 
     Args:
         source: A float32 `tfd.Distribution`, of one weight or of the kernel's trailing axes.
@@ -62,7 +79,36 @@ class DistributionPrior(Prior):
         return ops.cast(ops.sum(values), dtype_of(kernel))
 
     def energy(self, kernel: Tensor) -> Tensor:
-        return ops.relu(self.log_peak(tuple(kernel.shape)) - self.log_prob(kernel))
+        peak = self.log_peak(tuple(kernel.shape))
+        if self._support is None:
+            return ops.relu(peak - self.log_prob(kernel))
+        low, high, spread = (ops.array(part, dtype_of(kernel)) for part in self._support)
+        inside = ops.minimum(ops.maximum(kernel, low), high)
+        # No steeper than the prior itself, or an optimizer that suits the prior could diverge.
+        excess = ops.abs(kernel - inside) / spread
+        return ops.relu(peak - self.log_prob(inside)) + ops.sum(excess + ops.square(excess) / 2)
+
+    @functools.cached_property
+    def _support(self) -> tuple[np.ndarray, ...] | None:
+        """Each weight's least and greatest value and its spread, or None if there is no bound."""
+        draws = sample_on_host(self.source, (NUM_DRAWS,), np.random.default_rng(0))
+        spread = np.subtract(*np.quantile(draws, [0.75, 0.25], axis=0))
+        with outside_trace():
+            ends = _ends(self.source, draws[0])
+            if ends is None or not spread.all():
+                # Seen from a draw, the whole space has a density and a simplex or a lattice not.
+                probes = [draws[0] + side * (100 * spread + 0.5) for side in (-1, 1)]
+                if np.isfinite([to_numpy(self.source.log_prob(probe)) for probe in probes]).all():
+                    return None
+                raise ValueError(
+                    f"The support of a {type(self.source).__name__} is not an interval for each "
+                    "weight, so training would leave it at once, and it cannot be a penalty."
+                )
+        if (np.abs(ends) > FAR / 1e10).all():
+            return None
+        # At the very end, a density may be zero. The second term is a few roundings of float32.
+        margins = 1e-6 * spread + 5e-7 * np.abs(ends)
+        return ends[0] + margins[0], ends[1] - margins[1], spread
 
     def log_peak(self, shape: Shape) -> float:
         with outside_trace():
@@ -75,6 +121,7 @@ class DistributionPrior(Prior):
                 f"A {type(self.source).__name__} has no mode of finite density, so it cannot be "
                 "a penalty. It can still initialize a layer, or be a prior in `keras_gabor.bayes`."
             )
+        _ = self._support  # Refuses the other sort that cannot be a penalty.
         return peak * float(np.prod(self._repeats(shape)))
 
     def marginal(self, shape: Shape) -> Any:

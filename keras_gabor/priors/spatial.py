@@ -1,4 +1,4 @@
-"""The pixels of a filter, and Gaussian noise that is correlated across them."""
+"""The pixels of a filter, its spectrum, and Gaussian noise that is correlated across them."""
 
 import functools
 import math
@@ -25,6 +25,16 @@ def split_shape(shape: Shape, prior: str, remedy: str = "") -> tuple[Shape, int,
 def grid(size: Shape) -> np.ndarray:
     """Return centred coordinates, `(axes, pixels)`. Row 0 is x, the kernel's last axis."""
     return (np.indices(size).reshape(len(size), -1) - (np.array(size)[:, None] - 1) / 2)[::-1]
+
+
+def frequency_response(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return frequencies in cycles a sample, and a 1D kernel's gains, `(frequencies, filters)`.
+
+    A gain is the root of the sum of the channels' squared gains.
+    """
+    length = max(512, 8 * len(kernel))  # Padded, so that a peak's place is read finely.
+    gains = np.linalg.norm(np.fft.rfft(kernel, length, axis=0), axis=1)
+    return np.fft.rfftfreq(length), gains
 
 
 @functools.lru_cache(maxsize=16)

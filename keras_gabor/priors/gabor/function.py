@@ -37,9 +37,10 @@ def gabor_pair(
     for axis, name in zip(axes[1:], ("orientation", "tilt"), strict=False):
         cos, sin = xp.cos(latent(name)), xp.sin(latent(name))
         along, across = along * cos + axis * sin, across + xp.square(axis * cos - along * sin)
-    envelope = xp.exp(
-        (xp.square(along) + latent("aspect") * across) * (-0.5 / xp.square(latent("sigma")))
-    )
+    distance = xp.square(along)
+    if len(size) > 1:
+        distance = distance + latent("aspect") * across
+    envelope = xp.exp(distance * (-0.5 / xp.square(latent("sigma"))))
     angle = along * (2 * math.pi / latent("wavelength"))
     even, odd = envelope * xp.cos(angle), envelope * xp.sin(angle)
     if lowpass:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Shape, Tensor
+from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_choice, check_shape
 from keras_gabor.priors.base import Prior, as_prior, register
 from keras_gabor.priors.gabor.colour import GaborColour
+from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.seeds import Seed, make_generator
@@ -30,6 +31,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "quasi_random": False,
         "per_filter": False,
         "falloff": 0,
+        "density": GaborDensity(slack=(0.1, 0.6), family="gaussian"),
     },
 }
 
@@ -41,7 +43,7 @@ class GaborPrior(GaborSettings, Prior):
 
     A filter is `exp(-(x² + aspect·y²) / (2·sigma²)) · cos(2π·x / wavelength + phase)` on a centred
     grid turned by `orientation`, times a gain for each channel. `sample` draws such filters.
-    `log_prob` and `marginal` are a mixture that adds noise around them (see `GaborDensity`).
+    `log_prob` and `marginal` allow for noise around them (see `GaborDensity`).
 
     Each of the first five arguments is a uniform `(low, high)` range, one fixed value, or a TFP
     distribution. A length is in pixels, or in filter widths if written like `"0.5w"`.
@@ -82,6 +84,13 @@ class GaborPrior(GaborSettings, Prior):
         return cls(**{**PRESETS[check_choice("name", name, PRESETS)], **changes})
 
     @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "GaborPrior":
+        if isinstance(config, dict) and isinstance(config.get("density"), dict):
+            # Format 1 names no family, since it had only this one.
+            config = {**config, "density": {"family": "gaussian", **config["density"]}}
+        return super().from_config(config)
+
+    @classmethod
     def fit(cls, kernels: Any) -> "GaborPrior":
         """Return the prior under which trained filters are most likely.
 
@@ -117,17 +126,26 @@ class GaborPrior(GaborSettings, Prior):
 
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         sampler = self.sampler(shape)
-        filters = xp.transpose(sampler.mixture.draw(sampler.count, random, xp), (2, 1, 0))
+        filters = xp.transpose(sampler.density.draw(sampler.count, random, xp), (2, 1, 0))
         return xp.reshape(filters * xp.array(sampler.deviation, "float32"), shape)
 
     def energy(self, kernel: Tensor) -> Tensor:
         sampler = self.sampler(tuple(kernel.shape))
-        return sampler.mixture.energy(sampler.standardize(ops, kernel))
+        return sampler.density.energy(sampler.standardize(ops, kernel))
+
+    def misfit(self, kernel: Tensor) -> Tensor:
+        """Return the mean share of a filter's power that lies off its nearest Gabor, from 0 to 1.
+
+        "Nearest" is a soft minimum, so this is differentiable. No filter's size changes it.
+        """
+        kernel = widen(kernel)
+        sampler = self.sampler(tuple(kernel.shape))
+        return sampler.polar.misfit(sampler.standardize(ops, kernel)) / sampler.count
 
     def log_peak(self, shape: Shape) -> float:
         sampler = self.sampler(shape)
         log_volume = sampler.num_pixels * sampler.channels * np.log(sampler.deviation).sum()
-        return sampler.count * sampler.mixture.log_peak - float(log_volume)
+        return sampler.count * sampler.density.log_peak - float(log_volume)
 
     def distribution(self, shape: Shape) -> Any:
         from keras_gabor.priors.gabor.joint import joint_distribution

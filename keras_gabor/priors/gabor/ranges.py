@@ -11,9 +11,6 @@ from keras_gabor.priors.custom import sample_on_host
 Length = float | str
 Range = Any  # A `(low, high)` pair of lengths, one length, or a TFP distribution.
 
-# What a trained parameter may reach. The upper lengths are in filter widths.
-LIMITS = {"sigma": (0.3, 20.0), "wavelength": (0.9, 20.0), "aspect": (1e-4, 20.0)}
-
 
 def pixels(length: Length, width: float) -> float:
     """Resolve a length: `"0.5w"` is half of the filter's width."""
@@ -37,6 +34,8 @@ def check_range(name: str, value: Range, low: float = -np.inf, above: bool = Fal
         if len(distribution.batch_shape) + len(distribution.event_shape):
             raise invalid(name, "a distribution over one number", value)
         return distribution
+    if hasattr(value, "__array__"):  # An array or a tensor, of one number or of two.
+        value = np.asarray(value).tolist()
     pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
     if len(pair) != 2:
         raise invalid(name, "a (low, high) pair, a number or a TFP distribution", value)

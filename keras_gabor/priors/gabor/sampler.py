@@ -9,6 +9,8 @@ import numpy as np
 from keras_gabor.backend import Shape, Tensor, dtype_of
 from keras_gabor.priors.gabor.function import Latents, gabor_filters, gabor_pair, rescale
 from keras_gabor.priors.gabor.mixture import Mixture
+from keras_gabor.priors.gabor.planes import prefers_gram
+from keras_gabor.priors.gabor.polar import PolarMixture
 from keras_gabor.priors.gabor.ranges import pixels, quantile
 from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.priors.spatial import split_shape
@@ -128,7 +130,8 @@ class Sampler:
     @functools.cached_property
     def pairs(self) -> np.ndarray:
         """The cosine and sine Gabor of each component, `(components, pixels, 2)`."""
-        length = self.num_pixels * (self.num_pixels if self.channels > self.num_pixels else 2)
+        gram = prefers_gram(self.num_pixels, self.channels)
+        length = self.num_pixels * (self.num_pixels if gram else 2)
         if max(length, self.count) * self.prior.density.num_components > MAX_DENSITY_SIZE:
             raise ValueError(
                 f"The Gabor density of a {self.shape} kernel would pass its size limit. Lower "
@@ -167,6 +170,14 @@ class Sampler:
     @functools.cached_property
     def mixture(self) -> Mixture:
         return Mixture(self.pairs, self.kinds(), self.size, self.channels, self.prior.density)
+
+    @functools.cached_property
+    def polar(self) -> PolarMixture:
+        return PolarMixture(self.pairs, self.channels, min(self.noise_shares()))
+
+    @property
+    def density(self) -> PolarMixture | Mixture:
+        return self.polar if self.prior.density.family == "polar" else self.mixture
 
     def standardize(self, xp: Any, kernel: Tensor) -> Tensor:
         """Return `(filters, channels, pixels)` in units of the prior's deviation."""

@@ -9,7 +9,7 @@ from keras_gabor.backend import Shape
 from keras_gabor.checks import check_choice, check_number, check_shape, invalid
 from keras_gabor.priors.configs import settle
 from keras_gabor.priors.gabor.colour import GaborColour
-from keras_gabor.priors.gabor.mixture import GaborDensity
+from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.ranges import Length, Range, check_length, check_range
 
 

@@ -1,0 +1,93 @@
+"""The Gabor prior's default density, in which a filter's shape and size are independent.
+
+The shape is the filter over its norm. Its density on the sphere is a mixture of Bingham
+distributions, `mean(exp(-concentration * off)) / Z`, where `off` is the share of the power that
+lies off each Gabor plane. The size is the norm, and has a chi distribution.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_gabor.backend import Tensor
+from keras_gabor.priors.gabor.planes import Planes, choose
+
+# Added to a filter's mean square, since a filter of zeros has no shape.
+EPSILON = 1e-8
+
+
+class PolarMixture:
+    """The density of filters of one size, in units of the prior's deviation."""
+
+    def __init__(self, pairs: np.ndarray, channels: int, slack: float) -> None:
+        """`pairs` is `(components, pixels, 2)`, and `slack` the typical share off the plane."""
+        self.planes, self.channels = Planes(pairs), channels
+        self.num_weights = self.planes.num_pixels * channels
+        self.num_inside = self.planes.rank * channels
+        self.num_outside = self.num_weights - self.num_inside
+        self.concentration = self.num_outside / (2 * slack)
+
+    @functools.cached_property
+    def _off_shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """A grid of values of `off` for one component, and the log of each one's mass in Z.
+
+        On the bare sphere `off` has a beta distribution. The grid is even in the logit, where
+        the integrand is smooth and dies away at both ends, so a plain sum is accurate.
+        """
+        if not self.num_outside:  # One plane holds every filter of two pixels.
+            return np.zeros(1), np.zeros(1)
+        logits, step = np.linspace(-50, 30, 2**16, retstep=True)
+        log_off, log_on = -np.logaddexp(0, -logits), -np.logaddexp(0, logits)
+        a, b = self.num_outside / 2, self.num_inside / 2
+        log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+        off = np.exp(log_off)
+        log_masses = a * log_off + b * log_on - log_beta - self.concentration * off
+        matters = log_masses > log_masses.max() - 40
+        return off[matters], log_masses[matters] + math.log(step)
+
+    @functools.cached_property
+    def log_peak(self) -> float:
+        """The log density of one filter where both parts of its energy are zero."""
+        log_z = float(np.logaddexp.reduce(self._off_shares[1]))
+        return -self.num_weights / 2 * math.log(2 * math.pi) - log_z
+
+    def misfit(self, filters: Tensor) -> Tensor:
+        """Return the sum over the filters of a soft minimum of `off`, each from 0 to 1.
+
+        `filters` is `(filters, channels, pixels)`.
+        """
+        count = filters.shape[0]
+        sharpness = max(self.concentration, 1.0)  # Any will do where nothing lies off the plane.
+        squares = ops.sum(ops.square(filters), axis=(1, 2), keepdims=True)
+        gains = ops.rsqrt(squares + EPSILON * self.num_weights) * math.sqrt(sharpness)
+        logits = self.planes.powers(ops, filters * gains)
+        # By hand: the library's logsumexp also guards infinities, at twice the operations.
+        top = ops.stop_gradient(ops.max(logits, axis=1, keepdims=True))
+        totals = ops.sum(ops.exp(logits - top), axis=1, keepdims=True)
+        worst = count * (1 + math.log(self.planes.count) / sharpness)
+        return ops.relu(worst - ops.sum(top + ops.log(totals)) / sharpness)
+
+    def energy(self, filters: Tensor) -> Tensor:
+        return self.concentration * self.misfit(filters) + ops.sum(ops.square(filters)) / 2
+
+    def draw(self, count: int, random: Any, xp: Any) -> Tensor:
+        """Return `(filters, channels, pixels)`."""
+
+        def norms(filters: Tensor) -> Tensor:
+            return xp.sqrt(xp.sum(xp.square(filters), axis=(1, 2), keepdims=True))
+
+        shape = (count, self.channels, self.planes.num_pixels)
+        noise = random.standard_normal(shape, dtype="float32")
+        if not self.num_outside:
+            return noise
+        # The norm of white noise, and its directions in and off a plane, are all independent.
+        bases = self.planes.choose(count, random, xp)
+        inside = xp.matmul(xp.matmul(noise, xp.transpose(bases, (0, 2, 1))), bases)
+        outside = noise - inside
+        grid, log_masses = self._off_shares
+        off = choose(grid[:, None, None], np.exp(log_masses - log_masses.max()), count, random, xp)
+        shapes = xp.sqrt(1 - off) * inside / norms(inside) + xp.sqrt(off) * outside / norms(outside)
+        return norms(noise) * shapes
