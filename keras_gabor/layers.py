@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_choice
-from keras_gabor.priors.base import register, serialize_prior
+from keras_gabor.priors.base import check_saveable, register, serialize_prior
 from keras_gabor.priors.gabor import bank, coordinates
 from keras_gabor.priors.gabor.colour import GaborColour
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
@@ -38,6 +38,7 @@ class _GaborConv(keras.layers.Layer):
         *args: Any,
         prior: str | GaborPrior = "default",
         seed: int | None = None,
+        saveable: bool = True,
         **kwargs: Any,
     ) -> None:
         if given := [name for name in KERNEL_ARGUMENTS if kwargs.get(name) is not None]:
@@ -49,6 +50,8 @@ class _GaborConv(keras.layers.Layer):
         super().__init__(filters, kernel_size, *args, **kwargs)
         self._weight_format = weight_format
         self.prior = as_gabor_prior(prior)
+        if saveable:
+            check_saveable(self.prior)
         self.seed = None if seed is None else int(seed)
         self._seed = default_seed() if seed is None else self.seed
 
@@ -255,6 +258,7 @@ class GaborConv2D(_GaborConv, keras.layers.Conv2D):
         kernel_size: As in `Conv2D`.
         prior: `"default"`, `"paper"` or a `GaborPrior`.
         seed: An integer, or None.
+        saveable: As in `PriorInitializer`.
         **kwargs: Those of `Conv2D`, but for `kernel_initializer`, `kernel_constraint` and LoRA.
             A `kernel_regularizer` acts on the rendered kernel.
 

@@ -111,16 +111,39 @@ def test_a_saved_distribution_comes_back_whole(name, tfp):
         np.testing.assert_array_equal(copy.source.log_prob(kernel), prior.source.log_prob(kernel))
 
 
-def test_a_subclass_is_refused_before_a_save_can_empty_its_file(tfp):
+@pytest.fixture
+def unsaveable(tfp):
     class Normal(tfp.distributions.Normal):
         pass
 
-    prior = kg.DistributionPrior(Normal(0.0, 1.0))
-    with pytest.raises(ValueError, match=r"cannot be saved.*saveable=False"):
-        kg.PriorRegularizer(prior)
-    assert value(kg.PriorRegularizer(prior, 1, saveable=False)(np.ones(4))) == pytest.approx(2)
+    return Normal(0.0, 1.0)
+
+
+def test_a_subclass_is_refused_before_a_save_can_empty_its_file(unsaveable, tmp_path):
+    model, path = stack(layers.Conv1D(2, 3, name="stem"), shape=(5, 1)), tmp_path / "model.keras"
+    model.save(path)
+    gabor = kg.GaborPrior(phase=unsaveable)
+    attempts = [
+        lambda: kg.PriorRegularizer(kg.DistributionPrior(unsaveable)),
+        lambda: kg.GaborRegularizer(gabor),
+        lambda: kg.GaborConv1D(2, 3, prior=gabor),
+        lambda: kg.regularize(model, {"stem": unsaveable}, num_examples=1),
+    ]
+    for attempt in attempts:
+        with pytest.raises(ValueError, match=r"cannot be saved.*saveable=False"):
+            attempt()
+    model.save(path)
+    assert not keras.saving.load_model(path).losses
+
+
+def test_a_subclass_works_where_it_need_not_be_saved(unsaveable):
+    model = stack(layers.Dense(2, use_bias=False, kernel_initializer="ones", name="a"), shape=(2,))
+    kg.regularize(model, {"a": unsaveable}, num_examples=1, temperature=1, saveable=False)
+    assert value(model.losses[0]) == pytest.approx(2)
+    layer = kg.GaborConv2D(2, 3, prior=kg.GaborPrior(phase=unsaveable), saveable=False)
+    assert layer(np.ones((1, 3, 3, 1))).shape == (1, 1, 1, 2)
     with pytest.raises(ValueError, match="cannot be saved"):
-        prior.get_config()
+        layer.get_config()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,28 @@ def test_penalty_is_the_negative_log_density_over_the_example_count(cnn):
     assert penalty(cnn) == pytest.approx(sum(energies) / 50, rel=1e-4)
 
 
+def test_defaults_to_the_priors_that_initialize_set(cnn, fashion):
+    priors = kg.initialize(cnn, *fashion[0], seed=0)
+    kg.regularize(cnn, num_examples=300)
+    for name, prior in priors.items():
+        assert cnn.get_layer(name).kernel_regularizer.prior == prior
+    assert isinstance(priors["head"], kg.FeatureSpecificPrior)
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+def test_a_bias_is_pulled_towards_its_start(fitted, fashion):
+    stem = layers.Conv2D(4, 3, bias_initializer=keras.initializers.Constant(-3))
+    model = stack(stem, layers.Flatten(), layers.Dense(10, bias_initializer="ones"))
+    if fitted:
+        kg.initialize(model, *fashion[0], seed=0)
+    kg.regularize(model, num_examples=1, temperature=1)
+    for layer in (stem, model.layers[-1]):
+        start = value(layer.bias).astype("float32")
+        assert start.any()
+        assert value(layer.bias_regularizer(start)) == pytest.approx(0, abs=1e-6)
+        assert value(layer.bias_regularizer(start + 2)) == pytest.approx(2 * len(start), rel=1e-4)
+
+
 @pytest.mark.parametrize("suffix", ["keras", "h5"])
 def test_attached_twice_it_counts_once_and_saves(suffix, tmp_path, fashion):
     body = stack(

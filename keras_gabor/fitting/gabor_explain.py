@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
+from keras_gabor.graph.slots import read_kernel
 from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.function import gabor_pair
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.priors.gabor.settings import GaborSettings
-from keras_gabor.graph.slots import read_kernel
 from keras_gabor.priors.spatial import frequency_response, grid
 
 NUM_COMPONENTS = 2048

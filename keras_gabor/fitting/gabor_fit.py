@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import optimize, special
 
+from keras_gabor.graph.slots import read_kernel
 from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.mixture import Mixture
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.priors.gabor.settings import GaborSettings
-from keras_gabor.graph.slots import read_kernel
 
 Settings = TypeVar("Settings", bound=GaborSettings)
 

@@ -59,7 +59,8 @@ def regularize(
         temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That can
             underfit, so the default is lower.
         overwrite: Whether to replace other regularizers, such as L2. Otherwise they are an error.
-        saveable: Whether to refuse layers that a subclassed model would rebuild without penalties.
+        saveable: Whether to refuse a prior that cannot be saved, and layers that a subclassed
+            model would rebuild without their penalties.
 
     Example:
         >>> model = kg.data.paper_cnn((28, 28, 1), num_classes=10)
@@ -79,19 +80,17 @@ def regularize(
     changes = []
     for slot, prior in chosen.items():
         prior.log_peak(slot.shape)  # Refuses a wrong shape now, rather than in `fit`.
-        penalty = PriorRegularizer(prior, strength, layout=slot.layout)
+        penalty = PriorRegularizer(prior, strength, layout=slot.layout, saveable=saveable)
         changes.append((slot, slot.kernel, slot.regularizer, penalty))
         if slot.bias is not None:
             penalty = PriorRegularizer(bias_prior(slot, prior), strength)
             changes.append((slot, slot.bias, "bias_regularizer", penalty))
-    for slot, weight, attribute, penalty in changes:
+    for slot, weight, attribute, _ in changes:
         if not (overwrite or isinstance(weight.regularizer, PriorRegularizer | None)):
             raise ValueError(
                 f"The layer {slot.name!r} has a {attribute} already, and two priors would count "
                 "twice. Pass `overwrite=True` to replace it, or leave the layer out of `priors`."
             )
-        if saveable:
-            penalty.get_config()  # Refuses a TFP distribution that cannot be saved.
     for slot, weight, attribute, penalty in changes:
         weight.regularizer = penalty  # This one acts.
         setattr(slot.owner, attribute, penalty)  # This one is saved.
