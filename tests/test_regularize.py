@@ -39,6 +39,61 @@ def test_a_bias_is_pulled_towards_its_start(fitted, fashion):
         assert value(layer.bias_regularizer(start + 2)) == pytest.approx(2 * len(start), rel=1e-4)
 
 
+def normalized_net(dtype=None):
+    def conv(name, size=3, **options):
+        return layers.Conv2D(4, size, padding="same", name=name, dtype=dtype, **options)
+
+    def norm(x, **options):
+        return layers.BatchNormalization(dtype=dtype, **options)(x)
+
+    inputs = keras.Input((8, 8, 1))
+    x = norm(conv("stem", 5)(inputs))
+    x = norm(layers.MaxPooling2D(dtype=dtype)(conv("pooled", activation="relu")(x)))
+    x = norm(conv("squashed", activation="tanh")(x))
+    x = norm(conv("summed")(x) + x)
+    x = norm(conv("before_frozen")(x), trainable=False)
+    return keras.Model(inputs, layers.Dense(2, name="head")(layers.Flatten()(x)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_by_default_size_counts_for_less_where_batch_norm_removes_it(dtype):
+    model = normalized_net(dtype)
+    kg.regularize(model, num_examples=30)
+    strengths = {
+        name: model.get_layer(name).kernel_regularizer.strength
+        for name in ("stem", "pooled", "squashed", "summed", "before_frozen", "head")
+    }
+    assert list(strengths.values()) == pytest.approx([0, 0.001, 0.01, 0.01, 0.01, 0.01])
+
+    # The stem keeps the shape's part of its density: the whole, less He's normal.
+    stem = model.get_layer("stem")
+    kernel = value(stem.kernel).astype("float32")
+    shape_energy = kg.GaborPrior().energy(kernel) - kg.VarianceScalingPrior().energy(kernel)
+    assert value(stem.kernel_regularizer(kernel)) == pytest.approx(value(shape_energy) / 100, 1e-3)
+
+
+def test_a_given_temperature_is_exact_under_batch_norm_too():
+    model = normalized_net()
+    kg.regularize(model, num_examples=50, temperature=1)
+    strengths = {weight.regularizer.strength for weight in model.weights if weight.regularizer}
+    assert strengths == {1 / 50}
+
+
+def test_batch_norm_is_found_in_a_subclassed_model():
+    class Normalized(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.first = layers.BatchNormalization(), layers.Dense(4, name="first")
+
+        def call(self, x):
+            return self.norm(keras.ops.relu(self.first(x)))
+
+    model = Normalized()
+    model(np.ones((1, 3), "float32"))
+    kg.regularize(model, "he", num_examples=30, saveable=False)
+    assert model.first.kernel_regularizer.strength == pytest.approx(0.001)
+
+
 @pytest.mark.parametrize("suffix", ["keras", "h5"])
 def test_attached_twice_it_counts_once_and_saves(suffix, tmp_path, fashion):
     body = stack(

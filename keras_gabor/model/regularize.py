@@ -8,11 +8,17 @@ import keras
 from keras_gabor.checks import check_count, check_number
 from keras_gabor.graph.slots import Kernels, Slot, named_layers
 from keras_gabor.model.assignment import assign_priors
+from keras_gabor.model.normalized import normalized_kernels
 from keras_gabor.model.plans import Priors
 from keras_gabor.model.records import bias_prior, recorded_priors
-from keras_gabor.regularizers import PriorRegularizer
+from keras_gabor.priors.base import Prior
+from keras_gabor.priors.gabor.prior import GaborPrior
+from keras_gabor.regularizers import GaborRegularizer, PriorRegularizer
 
-DEFAULT_TEMPERATURE = 0.3
+DEFAULT_TEMPERATURE = 0.3  # Exact MAP, at 1, underfits small data sets.
+# Before batch norm, shrinking a kernel constrains nothing and only raises its effective learning
+# rate. At the full temperature that rate grows so high that it costs points.
+NORMALIZED_SHARE = 0.1
 
 
 def _saved_names(config: Any) -> Iterator[str]:
@@ -36,12 +42,25 @@ def _check_saved(model: keras.Model, slots: list[Slot]) -> None:
         )
 
 
+def _normalized_penalty(
+    slot: Slot, prior: Prior, strength: float, saveable: bool
+) -> PriorRegularizer:
+    """The penalty of a kernel of which only the shape matters."""
+    options: dict[str, Any] = {"layout": slot.layout, "saveable": saveable}
+    if not isinstance(prior, GaborPrior):
+        return PriorRegularizer(prior, NORMALIZED_SHARE * strength, **options)
+    sampler = prior.sampler(slot.shape)
+    # The factor by which the misfit enters the density.
+    shape_strength = strength * sampler.polar.concentration * sampler.count
+    return GaborRegularizer(prior, shape_strength=shape_strength, **options)
+
+
 def regularize(
     model: keras.Model,
     priors: Priors | None = None,
     *,
     num_examples: int,
-    temperature: float = DEFAULT_TEMPERATURE,
+    temperature: float | None = None,
     overwrite: bool = False,
     saveable: bool = True,
 ) -> None:
@@ -57,7 +76,8 @@ def regularize(
             that `initialize` set in this program, or else the `"gabor"` plan's.
         num_examples: The size of the training set.
         temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That can
-            underfit, so the default is lower.
+            underfit, so the default is 0.3, with less on the size of a kernel that batch norm
+            follows: none under a Gabor prior, and a tenth under any other.
         overwrite: Whether to replace other regularizers, such as L2. Otherwise they are an error.
         saveable: Whether to refuse a prior that cannot be saved, and layers that a subclassed
             model would rebuild without their penalties.
@@ -68,19 +88,23 @@ def regularize(
         >>> len(model.losses)
         4
     """
-    strength = check_number("temperature", temperature, 0) / check_count(
-        "num_examples", num_examples
-    )
+    is_default = temperature is None
+    strength = DEFAULT_TEMPERATURE if is_default else check_number("temperature", temperature, 0)
+    strength /= check_count("num_examples", num_examples)
     kernels = Kernels(model)
     if priors is None:
         priors = recorded_priors(kernels) or "gabor"
     chosen = assign_priors(kernels, priors)
     if saveable:
         _check_saved(model, list(chosen))
+    normalized = normalized_kernels(kernels) if is_default else set()
     changes = []
     for slot, prior in chosen.items():
         prior.log_peak(slot.shape)  # Refuses a wrong shape now, rather than in `fit`.
-        penalty = PriorRegularizer(prior, strength, layout=slot.layout, saveable=saveable)
+        if slot.name in normalized:
+            penalty = _normalized_penalty(slot, prior, strength, saveable)
+        else:
+            penalty = PriorRegularizer(prior, strength, layout=slot.layout, saveable=saveable)
         changes.append((slot, slot.kernel, slot.regularizer, penalty))
         if slot.bias is not None:
             penalty = PriorRegularizer(bias_prior(slot, prior), strength)
