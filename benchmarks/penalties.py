@@ -1,144 +1,133 @@
-"""MAP training: what the regularizers, `regularize` and GaborConv2D gain on CIFAR-10."""
+"""MAP training: what `GaborRegularizer` and `regularize` gain, against none and against L2."""
 
 import functools
 from typing import Any
 
 import keras
+from keras import layers
 
 import keras_gabor as kg
-from benchmarks import networks
-from benchmarks.baselines import bare, he
-from benchmarks.harness import Harness, per_class, summary, table
-from benchmarks.trainer import HeldThenLinear, Start, train
+from benchmarks.harness import Harness, table
+from benchmarks.runs import Start
+from benchmarks.small_data import SMALL_DATA, Trial, as_written, best_cell, with_stem
+from benchmarks.workloads import WORKLOADS
 
-L2_RATES = (0.003, 0.03, 0.1)
+L2_RATES = (0.0003, 0.003, 0.03, 0.1)
+# Of half, once and twice each workload's rate, the best for Keras's start on validation data.
+RATE_FACTORS = {
+    "resnet": 2,
+    "plain": 2,
+    "mixer": 2,
+    "transformer": 1,
+    "photos": 2,
+    "waveform": 1,
+    "unet": 1,
+}
 
 
-def run(harness: Harness, model: keras.Model, start: Start, count: int | None, steps: int) -> Any:
-    """Final accuracies on `count` images a class, or on all of them."""
-    data, (x, y) = harness.data("cifar10")
-    source = data if count is None else functools.partial(per_class, data, count)
-    optimizer = keras.optimizers.Adam(HeldThenLinear(2e-3, steps))
-    return train(model, start, source, (x, y), [steps], optimizer)[:, -1]
+def kernel_layers(model: keras.Model) -> list[Any]:
+    return [layer for layer in model.layers if hasattr(layer, "kernel")]
 
 
-def penalized(start: Start, stem: Any = None, head: Any = None) -> Start:
-    """`head` may be a function of the head's prior."""
+def gabor_stem(model: keras.Model, x: Any, y: Any, seed: int) -> None:
+    kernel = kernel_layers(model)[0].kernel
+    kernel.assign(kg.GaborInitializer(seed=seed)(kernel.shape))
+
+
+def initialized(model: keras.Model, x: Any, y: Any, seed: int) -> None:
+    kg.initialize(model, x, y, seed=seed)
+
+
+def regularized(model: keras.Model, x: Any, y: Any, seed: int) -> None:
+    kg.initialize(model, x, y, seed=seed)
+    kg.regularize(model, num_examples=len(x))
+
+
+def penalized(start: Start, penalty: Any, num_layers: int | None = 1) -> Start:
+    """Add a penalty to the first `num_layers` kernels, or with None to all."""
 
     def attach(model: keras.Model, x: Any, y: Any, seed: int) -> None:
-        priors = start(model, x, y, seed)
-        model.get_layer("stem").kernel.regularizer = stem
-        made = head(priors["head"]) if isinstance(head, type | functools.partial) else head
-        model.get_layer("head").kernel.regularizer = made
+        start(model, x, y, seed)
+        for layer in kernel_layers(model)[:num_layers]:
+            layer.kernel.regularizer = penalty
 
     return attach
 
 
-def default(model: keras.Model, x: Any, y: Any, seed: int) -> Any:
-    return kg.initialize(model, x, y, seed=seed)
+def best_l2(harness: Harness, base: Trial, num_layers: int | None) -> str:
+    def trial(rate: float) -> Trial:
+        start = penalized(base.start, keras.regularizers.L2(rate), num_layers)
+        return Trial(f"{base.name}/l2_{rate}", base.workload, start)
+
+    return best_cell(harness, {rate: trial(rate) for rate in L2_RATES})
 
 
-def regularized(plan: str = "gabor", **options: Any) -> Start:
-    def start(model: keras.Model, x: Any, y: Any, seed: int) -> None:
-        priors = kg.initialize(model, x, y, priors=plan, seed=seed)
-        kg.regularize(model, priors, num_examples=len(x), **options)
-
-    return start
+def with_gabor_penalty(base: Trial) -> Trial:
+    start = penalized(base.start, kg.GaborRegularizer())
+    return Trial(f"{base.name}/gabor_penalty", base.workload, start, base.rate_factor)
 
 
-def learnable(model: keras.Model, x: Any, y: Any, seed: int) -> None:
-    he(model, x, y, seed)
-    stem = model.get_layer("stem")
-    fresh = kg.GaborConv2D.from_config({**stem.get_config(), "seed": seed})
-    fresh.build(stem.input.shape)
-    stem.set_weights(fresh.get_weights())
-
-
-def main() -> None:
-    harness, l2 = Harness(__doc__), keras.regularizers.L2
-
-    def cell(
-        name: str, start: Start, count: int | None = 100, steps: int = 1200, **net: Any
-    ) -> str:
-        return summary(
-            harness.job(
-                name, lambda: run(harness, networks.one_layer_net(**net), start, count, steps)
-            )
-        )
-
-    rows = [["He", "none", cell("C2/he", he)]]
-    for rate in L2_RATES:
-        rows.append(
-            ["He", f"L2 {rate}", cell(f"C2/he-l2-{rate}", penalized(he, l2(rate), l2(rate)))]
-        )
-    stems = {"none": None, "L2 0.03": l2(0.03)}
-    stems |= {f"Gabor {s}": kg.GaborRegularizer(strength=s) for s in (1e-5, 3e-4, 1e-3)}
-    for label, stem in stems.items():
-        job = f"C2/gabor-{label.replace(' ', '-')}"
-        rows.append(["Gabor", label, cell(job, penalized(bare(), stem, l2(0.03)))])
-    for label, start in (("none", default), ("regularize", regularized())):
-        rows.append(["initialize", label, cell(f"C2/default-{label}", start)])
-    table("C2. An 11×11 stem on 1,000 images", ["Start", "The stem's penalty", "Accuracy"], rows)
-
-    starts = {
-        "none": default,
-        "stem": penalized(default, stem=kg.GaborRegularizer()),
-        "head": penalized(default, head=kg.FeatureSpecificRegularizer),
-        "regularize": regularized(),
-    }
-    rows = [
-        [count or "all", norm]
-        + [
-            cell(f"safe/{count}/{norm}/{k}", v, count, size=5, batch_norm=norm)
-            for k, v in starts.items()
-        ]
-        for count in (100, None)
-        for norm in (False, True)
-    ]
-    table("Each penalty at its default", ["Images a class", "Batch norm", *starts], rows)
-
-    cases = (("gabor", 1), ("he", 1), ("gabor", 3))
+def stem_table(harness: Harness) -> None:
     rows = []
-    for t in (0, 0.1, 0.3, 1):
-        rows.append([t])
-        for plan, depth in cases:
-            model, start = (
-                kg.data.paper_cnn(networks.CIFAR, depth=depth),
-                regularized(plan, temperature=t),
+    for name in ("waveform_300", "wide_stem_1000"):
+        for label, start in (("keras", as_written), ("gabor", gabor_stem)):
+            base = Trial(f"stem/{name}/{label}", SMALL_DATA[name], start)
+            l2 = best_l2(harness, base, num_layers=1) if start is as_written else ""
+            rows.append(
+                [name, label, base.cell(harness), l2, with_gabor_penalty(base).cell(harness)]
             )
-            job = f"temperature/{plan}/{depth}/{t}"
-            rows[-1].append(summary(harness.job(job, run, harness, model, start, 100, 600)))
+    table("The stem's penalty", ["Workload", "Start", "None", "L2", "GaborRegularizer()"], rows)
+
+
+def other_stems_table(harness: Harness) -> None:
+    """Stems that the defaults were not tuned on."""
+    signal = functools.partial(layers.Conv1D, padding="same", use_bias=False)
+    image = functools.partial(layers.Conv2D, padding="same", activation="relu")
+    stems = {
+        "16x251_stride_16": ("waveform_300", lambda: signal(16, 251, strides=16)),
+        "48x31_stride_12": ("waveform_300", lambda: signal(48, 31, strides=12)),
+        "32x15x15_stride_4": ("wide_stem_1000", lambda: image(32, 15, strides=4)),
+    }
+    rows = []
+    for label, (name, make_stem) in stems.items():
+        base = Trial(f"other/{name}/{label}", with_stem(SMALL_DATA[name], make_stem))
+        rows.append([name, label, base.cell(harness), with_gabor_penalty(base).cell(harness)])
+    table("Other stems", ["Workload", "Stem", "None", "GaborRegularizer()"], rows)
+
+
+def regularize_table(harness: Harness) -> None:
+    rows = []
+    for name, workload in SMALL_DATA.items():
+        base = Trial(f"model/{name}/initialize", workload, initialized)
+        ours = Trial(f"model/{name}/regularize", workload, regularized)
+        rows.append([name, base.cell(harness), best_l2(harness, base, None), ours.cell(harness)])
+    table("After `initialize`", ["Workload", "None", "L2", "regularize"], rows)
+
+
+def all_data_table(harness: Harness) -> None:
+    rows = []
+    for name, factor in RATE_FACTORS.items():
+        base, start, both = (
+            Trial(f"all/{name}/{label}", WORKLOADS[name], start, factor)
+            for label, start in (
+                ("keras", as_written),
+                ("initialize", initialized),
+                ("regularize", regularized),
+            )
+        )
+        ours = [trial.cell(harness, [0]) for trial in (with_gabor_penalty(base), start, both)]
+        rows.append([name, base.cell(harness), *ours])
     table(
-        "`regularize` on 1,000 images",
-        ["Temperature", *(f"{p}, depth {d}" for p, d in cases)],
+        "All of the data",
+        ["Workload", "Keras", "GaborRegularizer()", "initialize", "regularize"],
         rows,
     )
 
-    rows = []
-    for count in (5, 20, 100):
-        heads = {f"L2 {rate}": l2(rate) for rate in L2_RATES[:2]}
-        heads["prior"] = functools.partial(kg.FeatureSpecificRegularizer, strength=0.1 / count)
-        rows.append([count])
-        for label, head in {"none": None, **heads}.items():
-            job = f"head/{count}/{label.replace(' ', '-')}"
-            rows[-1].append(cell(job, penalized(default, head=head), count, 400, size=5))
-    table("The head's penalty", ["Images a class", "none", *heads], rows)
 
-    rows = [
-        [count or "all"]
-        + [
-            cell(f"layer/{count}/{k}", start, count, size=7, kind=kind)
-            for k, start, kind in (
-                ("he", he, keras.layers.Conv2D),
-                ("bare", bare(), keras.layers.Conv2D),
-                ("gabor", learnable, kg.GaborConv2D),
-            )
-        ]
-        for count in (100, None)
-    ]
-    table(
-        "A 7×7 stem", ["Images a class", "Conv2D, He", "Conv2D, Gabor start", "GaborConv2D"], rows
-    )
+def main() -> None:
+    harness = Harness(__doc__)
+    for make_table in (stem_table, other_stems_table, regularize_table, all_data_table):
+        make_table(harness)
 
 
 if __name__ == "__main__":

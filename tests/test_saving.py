@@ -73,7 +73,7 @@ def test_released_weights_load_into_a_new_gabor_layer():
 
 
 def test_a_format_1_density_stays_a_mixture_of_gaussians():
-    config = kg.GaborPrior().get_config()
+    config = kg.GaborPrior(density={"num_components": 256}).get_config()
     assert kg.GaborPrior.from_config(config).density.family == "polar"
     del config["density"]["family"]
     assert kg.GaborPrior.from_config(config).density.family == "gaussian"
@@ -85,10 +85,10 @@ def test_a_format_1_model_is_the_same_after_another_save(tmp_path):
     assert_same(behaviour(keras.saving.load_model(tmp_path / "again.keras")), behaviour(model))
 
 
-@pytest.mark.parametrize("name", ["format_2.keras", "format_2.h5"])
+@pytest.mark.parametrize("name", ["format_2.keras", "format_2.h5", "format_2_sized.keras"])
 def test_format_2_files_open_unchanged(name):
-    """They hold a Gabor layer of each rank, and the polar density under both sorts of strength."""
-    expected = json.loads((SAVED / "format_2.json").read_text())
+    """They hold each Gabor layer, and polar densities of a given count and of one by their size."""
+    expected = json.loads((SAVED / name).with_suffix(".json").read_text())
     model = keras.saving.load_model(SAVED / name)
     assert_same(behaviour(model), [np.array(expected["outputs"]), expected["penalty"]], 1e-3)
 

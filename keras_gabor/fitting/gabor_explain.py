@@ -78,8 +78,10 @@ def _component_starts(sampler: Sampler, kernel: np.ndarray) -> np.ndarray:
     components = sampler.components
     rows = [components[name] for name in NAMES[len(sampler.size)]]
     table = np.vstack([*rows, *components.get("offset", [])]).T
-    powers = sampler.polar.planes.powers(np, sampler.standardize(np, kernel))
-    return table[np.argsort(powers, axis=1)[:, -NUM_STARTS:]]
+    powers = sampler.polar.planes.powers(
+        np, kernel.reshape(sampler.num_pixels, sampler.channels, -1)
+    )
+    return table[np.argsort(powers, axis=0)[-NUM_STARTS:].T]
 
 
 def _signal_starts(kernel: np.ndarray) -> np.ndarray:

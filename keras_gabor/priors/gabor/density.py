@@ -1,11 +1,14 @@
 """The settings of a Gabor prior's density."""
 
 import dataclasses
+import math
 
+from keras_gabor.backend import Shape
 from keras_gabor.checks import check_choice, check_count, check_number, invalid
 from keras_gabor.priors.configs import settle
 
 MAX_KINDS = 32
+NUM_GAUSSIAN_COMPONENTS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,7 +16,8 @@ class GaborDensity:
     """The density of a `GaborPrior`. It does not change the prior's `sample`.
 
     Args:
-        num_components: The number of Gabor shapes in the mixture.
+        num_components: The number of Gabor shapes in the mixture. By default a polar density has
+            from 64 to 512, more for larger filters, and a Gaussian one has 256.
         slack: The typical share of a filter's power that lies off its Gabor, one for each noise
             level. A prior whose `noise` is above zero uses that one level instead.
         length: The correlation length of what lies off the Gabor, in pixels.
@@ -26,7 +30,7 @@ class GaborDensity:
             default where one of those is given.
     """
 
-    num_components: int = 256
+    num_components: int | None = None
     slack: tuple[float, ...] = (0.1,)
     length: float = 0.0
     taper: float = 0.0
@@ -40,7 +44,6 @@ class GaborDensity:
             raise invalid("kinds", f"at most {MAX_KINDS} rows of 5 numbers", self.kinds)
         settle(
             self,
-            num_components=check_count("num_components", self.num_components, 1, 16384),
             slack=tuple(check_number("slack", share, 0, 1, above=True) for share in self.slack),
             length=check_number("length", self.length, 0, 1000),
             taper=check_number("taper", self.taper, 0, 20),
@@ -56,3 +59,17 @@ class GaborDensity:
         if needs_gaussians and self.family == "polar":
             expected = "'gaussian' with several noise levels, `length`, `taper` or `kinds`"
             raise invalid("family", expected, self.family)
+        if self.num_components is not None:
+            count = check_count("num_components", self.num_components, 1, 16384)
+            settle(self, num_components=count)
+        elif self.family == "gaussian":
+            settle(self, num_components=NUM_GAUSSIAN_COMPONENTS)
+
+
+def count_components(density: GaborDensity, size: Shape) -> int:
+    """Return the number of components for filters of this size.
+
+    A filter can tell apart about as many waves as it has pixels. A 1D one needs more components,
+    since few of them are fine. Saved penalties depend on this rule.
+    """
+    return density.num_components or min(max(math.prod(size), 3 * max(size), 64), 512)

@@ -65,9 +65,9 @@ class Mixture:
         if self.channels > 1:
             mean = xp.mean(filters, axis=1, keepdims=True)
             parts = [mean * math.sqrt(self.channels), filters - mean]
-        planes = xp.stack([self.planes.powers(xp, part) for part in parts])
+        planes = [self.planes.powers(xp, xp.transpose(part, (2, 1, 0))) for part in parts]
         whole = xp.stack([xp.sum(xp.square(part), axis=(1, 2)) for part in parts])
-        return planes, whole[..., None]
+        return xp.transpose(xp.stack(planes), (0, 2, 1)), whole[..., None]
 
     def log_terms(self, xp: Any, planes: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
         """Return each component's log density below the peak, as the sum of two parts.

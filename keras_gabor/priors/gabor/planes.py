@@ -13,7 +13,7 @@ from keras_gabor.backend import Tensor, dtype_of
 
 def prefers_gram(num_pixels: int, channels: int) -> bool:
     """Whether to sum over the channels before projecting, which then takes less time and memory."""
-    return num_pixels <= 3 * channels
+    return channels > max(num_pixels / 2, 4)
 
 
 class Planes:
@@ -27,25 +27,22 @@ class Planes:
     @functools.cached_property
     def _projectors(self) -> np.ndarray:
         bases = self.bases.astype("float32")
-        return np.einsum("krp,krq->pqk", bases, bases).reshape(-1, self.count)
+        return np.einsum("krp,krq->kpq", bases, bases).reshape(self.count, -1)
 
-    @functools.cached_property
-    def _columns(self) -> np.ndarray:
-        return self.bases.transpose(2, 1, 0).reshape(self.num_pixels, -1)
+    def powers(self, xp: Any, filters: Tensor, gain: float = 1.0) -> Tensor:
+        """Return `(components, filters)`: `gain` times the squared norm in each plane.
 
-    def powers(self, xp: Any, filters: Tensor) -> Tensor:
-        """Return `(filters, components)`: the squared norm in each plane, over all channels.
-
-        `filters` is `(filters, channels, pixels)`.
+        `filters` is `(pixels, channels, filters)`, a kernel's own order, which saves a transpose.
         """
-        count, channels, _ = filters.shape
+        _, channels, count = filters.shape
         dtype = dtype_of(filters)
         if prefers_gram(self.num_pixels, channels):
-            grams = xp.matmul(xp.transpose(filters, (0, 2, 1)), filters)
-            return xp.matmul(xp.reshape(grams, (count, -1)), xp.array(self._projectors, dtype))
-        rows = xp.reshape(filters, (-1, self.num_pixels))
-        squares = xp.square(xp.matmul(rows, xp.array(self._columns, dtype)))
-        return xp.sum(xp.reshape(squares, (count, -1, self.count)), axis=1)
+            slices = xp.transpose(filters, (2, 0, 1))
+            grams = xp.reshape(xp.matmul(slices, xp.transpose(slices, (0, 2, 1))), (count, -1))
+            return xp.matmul(xp.array(gain * self._projectors, dtype), xp.transpose(grams))
+        rows = xp.array(gain**0.5 * self.bases.reshape(-1, self.num_pixels), dtype)
+        squares = xp.square(xp.matmul(rows, xp.reshape(filters, (self.num_pixels, -1))))
+        return xp.sum(xp.reshape(squares, (self.count, -1, count)), axis=1)
 
     def choose(self, count: int, random: Any, xp: Any) -> Tensor:
         """Return the bases of `count` random components."""

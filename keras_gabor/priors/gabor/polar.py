@@ -12,15 +12,20 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor
+from keras_gabor.backend import Tensor, dtype_of
 from keras_gabor.priors.gabor.planes import Planes, choose
 
 # Added to a filter's mean square, since a filter of zeros has no shape.
 EPSILON = 1e-8
+LEAST_FLOOR = 1e-18  # A gradient holds its inverse square, which must fit in float32.
+
+
+def _squared_norms(kernel: Tensor) -> Tensor:
+    return ops.sum(ops.square(ops.reshape(kernel, (-1, kernel.shape[-1]))), axis=0)
 
 
 class PolarMixture:
-    """The density of filters of one size, in units of the prior's deviation."""
+    """The density of filters of one size. `log_peak` and `draw` are for a variance of 1."""
 
     def __init__(self, pairs: np.ndarray, channels: int, slack: float) -> None:
         """`pairs` is `(components, pixels, 2)`, and `slack` the typical share off the plane."""
@@ -54,24 +59,28 @@ class PolarMixture:
         log_z = float(np.logaddexp.reduce(self._off_shares[1]))
         return -self.num_weights / 2 * math.log(2 * math.pi) - log_z
 
-    def misfit(self, filters: Tensor) -> Tensor:
-        """Return the sum over the filters of a soft minimum of `off`, each from 0 to 1.
+    def misfit(self, kernel: Tensor, variances: np.ndarray) -> Tensor:
+        """Return the mean over the filters of a soft minimum of `off`, from 0 to 1.
 
-        `filters` is `(filters, channels, pixels)`.
+        `variances` is the prior's, for a weight of each filter. On a small stem the time goes to
+        the number of operations, so constants are folded in NumPy and the kernel is not rescaled.
         """
-        count = filters.shape[0]
+        count = len(variances)
         sharpness = max(self.concentration, 1.0)  # Any will do where nothing lies off the plane.
-        squares = ops.sum(ops.square(filters), axis=(1, 2), keepdims=True)
-        gains = ops.rsqrt(squares + EPSILON * self.num_weights) * math.sqrt(sharpness)
-        logits = self.planes.powers(ops, filters * gains)
+        floors = np.maximum(EPSILON * self.num_weights * variances, LEAST_FLOOR)
+        totals = _squared_norms(kernel) + ops.array(floors, dtype_of(kernel))
+        filters = ops.reshape(kernel, (-1, self.channels, count))
+        logits = self.planes.powers(ops, filters, sharpness) * ops.reciprocal(totals)
         # By hand: the library's logsumexp also guards infinities, at twice the operations.
-        top = ops.stop_gradient(ops.max(logits, axis=1, keepdims=True))
-        totals = ops.sum(ops.exp(logits - top), axis=1, keepdims=True)
-        worst = count * (1 + math.log(self.planes.count) / sharpness)
-        return ops.relu(worst - ops.sum(top + ops.log(totals)) / sharpness)
+        top = ops.stop_gradient(ops.max(logits, axis=0))
+        soft_top = top + ops.log(ops.sum(ops.exp(logits - top), axis=0))
+        worst = 1 + math.log(self.planes.count) / sharpness
+        return ops.relu(worst - ops.sum(soft_top) * (1 / (sharpness * count)))
 
-    def energy(self, filters: Tensor) -> Tensor:
-        return self.concentration * self.misfit(filters) + ops.sum(ops.square(filters)) / 2
+    def energy(self, kernel: Tensor, variances: np.ndarray) -> Tensor:
+        shape = self.concentration * len(variances) * self.misfit(kernel, variances)
+        size = ops.sum(_squared_norms(kernel) * ops.array(0.5 / variances, dtype_of(kernel)))
+        return shape + size
 
     def draw(self, count: int, random: Any, xp: Any) -> Tensor:
         """Return `(filters, channels, pixels)`."""

@@ -131,7 +131,9 @@ class GaborPrior(GaborSettings, Prior):
 
     def energy(self, kernel: Tensor) -> Tensor:
         sampler = self.sampler(tuple(kernel.shape))
-        return sampler.density.energy(sampler.standardize(ops, kernel))
+        if self.density.family == "polar":
+            return sampler.polar.energy(kernel, sampler.deviation**2)
+        return sampler.mixture.energy(sampler.standardize(ops, kernel))
 
     def misfit(self, kernel: Tensor) -> Tensor:
         """Return the mean share of a filter's power that lies off its nearest Gabor, from 0 to 1.
@@ -140,7 +142,7 @@ class GaborPrior(GaborSettings, Prior):
         """
         kernel = widen(kernel)
         sampler = self.sampler(tuple(kernel.shape))
-        return sampler.polar.misfit(sampler.standardize(ops, kernel)) / sampler.count
+        return sampler.polar.misfit(kernel, sampler.deviation**2)
 
     def log_peak(self, shape: Shape) -> float:
         sampler = self.sampler(shape)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.priors.gabor.density import count_components
 from keras_gabor.priors.gabor.function import Latents, gabor_filters, gabor_pair, rescale
 from keras_gabor.priors.gabor.mixture import Mixture
 from keras_gabor.priors.gabor.planes import prefers_gram
@@ -44,6 +45,7 @@ class Sampler:
         remedy = "For a Dense layer on flattened images, give the `image_shape`. "
         self.size, self.channels, self.count = split_shape(shape, "GaborPrior", remedy)
         self.num_pixels = math.prod(self.size)
+        self.num_components = count_components(prior.density, self.size)
         self.width = float(max(self.size))
         self.reach = np.full(len(self.size), pixels(prior.offset, self.width))
         if prior.image_shape is not None:  # Small fields, anywhere in the image.
@@ -125,14 +127,14 @@ class Sampler:
 
     @functools.cached_property
     def components(self) -> dict[str, np.ndarray]:
-        return self.shapes(spread(self.prior.density.num_components, np.full(len(STEPS), 0.5)))
+        return self.shapes(spread(self.num_components, np.full(len(STEPS), 0.5)))
 
     @functools.cached_property
     def pairs(self) -> np.ndarray:
         """The cosine and sine Gabor of each component, `(components, pixels, 2)`."""
         gram = prefers_gram(self.num_pixels, self.channels)
         length = self.num_pixels * (self.num_pixels if gram else 2)
-        if max(length, self.count) * self.prior.density.num_components > MAX_DENSITY_SIZE:
+        if max(length, self.count) * self.num_components > MAX_DENSITY_SIZE:
             raise ValueError(
                 f"The Gabor density of a {self.shape} kernel would pass its size limit. Lower "
                 "`density.num_components`, or use a `VarianceScalingPrior`."
