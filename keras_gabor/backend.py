@@ -27,6 +27,11 @@ def widen(tensor: Tensor) -> Tensor:
     return keras.ops.cast(tensor, "float64" if dtype_of(tensor) == "float64" else "float32")
 
 
+def tensor_of(variable: keras.Variable) -> Tensor:
+    """Return a variable's value as a plain tensor, which later assignments do not change."""
+    return keras.ops.copy(variable.value)
+
+
 def dtype_of(tensor: Tensor) -> str:
     return keras.backend.standardize_dtype(tensor.dtype)
 
@@ -53,6 +58,36 @@ def outside_trace() -> contextlib.AbstractContextManager[Any]:
     if keras.backend.backend() == "jax":
         return importlib.import_module("jax").ensure_compile_time_eval()
     return contextlib.nullcontext()
+
+
+def gradients(
+    function: Callable[[list[Tensor]], Tensor], values: list[Tensor], directions: np.ndarray
+) -> list[list[np.ndarray]]:
+    """For each direction, return the gradients of `direction @ function(values)`."""
+    name = keras.backend.backend()
+    module = importlib.import_module(name)
+    if name == "jax":
+        output, pullback = module.vjp(function, values)
+        found = [pullback(keras.ops.array(d, dtype_of(output)))[0] for d in directions]
+    elif name == "torch":
+        values = [value.detach().requires_grad_() for value in values]
+        with module.enable_grad():
+            output = function(values)
+        options = {"retain_graph": True, "materialize_grads": True}
+        found = [
+            module.autograd.grad(output, values, keras.ops.array(d, dtype_of(output)), **options)
+            for d in directions
+        ]
+    else:
+        with module.GradientTape(persistent=True) as tape:
+            tape.watch(values)
+            output = function(values)
+        found = [
+            tape.gradient(output, values, keras.ops.array(d, dtype_of(output)), "zero")
+            for d in directions
+        ]
+        found = [list(map(module.convert_to_tensor, each)) for each in found]  # Some are sparse.
+    return [list(map(to_numpy, each)) for each in found]
 
 
 def gram(rows: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_gabor.backend import Tensor, compiled, to_numpy
+from keras_gabor.backend import Tensor, compiled, tensor_of, to_numpy
 from keras_gabor.checks import check_count, invalid
 from keras_gabor.diagnostics.draws import read_examples
 from keras_gabor.diagnostics.results import Estimate
@@ -127,7 +127,7 @@ class Trainer:
                 yield (time.perf_counter() - began) / len(chunk)
 
     def scores(self, examples: Examples) -> list[Score]:
-        values = [ops.convert_to_tensor(copy) for copy in self._twin.copies]
+        values = list(map(tensor_of, self._twin.copies))
         scores = [Score(task) for task in self.tasks]
         for _, batch in examples.batches(self.structure.batch_size):
             logits = tree.map_structure(to_numpy, self._predict(values, as_tensors(batch.x)))

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_gabor.backend import Tensor
+from keras_gabor.backend import Tensor, tensor_of
 from keras_gabor.graph.hooks import Hooks, hooked
 from keras_gabor.graph.structure import Structure
 
@@ -73,15 +73,17 @@ class Twin(keras.Model):
         self.built = True
 
         # In a closure, or Keras would take the model's variables for ours too.
-        def forward(values: list[Tensor], x: Any, training: bool) -> tuple[Any, Any]:
+        def forward(values: list[Tensor], x: Any, training: bool) -> tuple[Any, Any, Any]:
             def call_model(hooks: Hooks) -> Any:
                 with hooked(hooks):
                     return structure.model(x, training=training)
 
             state = list(zip(originals, values, strict=True))
             with keras.StatelessScope(state, collect_losses=True) as scope:
+                before = list(map(scope.get_current_value, originals))
                 outputs = structure.all_logits(call_model) if on_logits else call_model([])
-            return outputs, ([scope.get_current_value(v) for v in originals], scope.losses)
+            after = zip(before, map(scope.get_current_value, originals), strict=True)
+            return outputs, [None if new is old else new for old, new in after], scope.losses
 
         self._forward = forward
 
@@ -97,10 +99,9 @@ class Twin(keras.Model):
         return copy
 
     def call(self, x: Any, training: bool = False) -> Any:
-        values = [ops.convert_to_tensor(copy) for copy in self.copies]
-        outputs, (updated, losses) = self._forward(values, x, training)
-        for copy, old, new in zip(self.copies, values, updated, strict=True):
-            if training and new is not old:
+        outputs, updates, losses = self._forward(list(map(tensor_of, self.copies)), x, training)
+        for copy, new in zip(self.copies, updates, strict=True):
+            if new is not None:
                 copy.assign(ops.stop_gradient(new) if "float" in copy.dtype else new)
         for loss in losses:
             self.add_loss(loss)

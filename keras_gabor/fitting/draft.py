@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor, to_numpy
+from keras_gabor.backend import Tensor, tensor_of, to_numpy
 from keras_gabor.graph.slots import Kernels, Slot
 from keras_gabor.graph.structure import Structure
 from keras_gabor.inputs.sampling import Sample
 from keras_gabor.inputs.tasks import Task
 from keras_gabor.priors.base import Prior
+from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import relayout
 
 
@@ -66,7 +67,7 @@ class Draft:
         return self._names.get(id(subject), subject.name)
 
     def tensor(self, variable: Any) -> Tensor:
-        return ops.convert_to_tensor(self.values.get(id(variable), variable))
+        return self.values[id(variable)] if id(variable) in self.values else tensor_of(variable)
 
     def value(self, variable: Any) -> np.ndarray:
         return to_numpy(self.tensor(variable))
@@ -113,6 +114,19 @@ class Draft:
         if self.has_free_bias(slot):
             self.assign(slot.bias, bias)
 
+    def rescale(self, slot: Slot, factor: float, bias_factor: float, shift: Any = 0.0) -> None:
+        """Multiply a kernel and its bias, and keep the slot's prior true to them."""
+        self.set_kernel(slot, factor * self.kernel(slot))
+        if self.has_free_bias(slot):
+            self.set_bias(slot, bias_factor * self.value(slot.bias) + shift)
+        prior: Any = self.priors[slot]
+        if isinstance(prior, FeatureSpecificPrior):
+            bias = prior.bias if slot.bias is None else self.value(slot.bias)
+            changes = {"mean": factor * prior.mean, "stddev": factor * prior.stddev, "bias": bias}
+            self.priors[slot] = prior.replace(**changes)
+        elif hasattr(prior, "scale"):
+            self.priors[slot] = prior.replace(scale=factor**2 * np.asarray(prior.scale)[()])
+
 
 class Stage(enum.IntEnum):
     """Steps run in this order, so that each sees the layers below its own as they will stay."""
@@ -123,6 +137,7 @@ class Stage(enum.IntEnum):
     LAST_HIDDEN = enum.auto()
     STATISTICS = enum.auto()
     HEAD = enum.auto()
+    WHOLE = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)

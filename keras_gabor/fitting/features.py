@@ -120,13 +120,21 @@ def _collect(
     return collectors
 
 
-def collect_rows(draft: Draft, targets: Sequence[Target], sample: Sample) -> list[Rows]:
-    """Return each target's rows, with the noise that training will add to them."""
+def collect_rows(
+    draft: Draft, targets: Sequence[Target], sample: Sample, *, exact: bool = True
+) -> list[Rows]:
+    """Return each target's rows, with the noise that training will add to them.
+
+    Args:
+        exact: False if fresh batch norm does not have its moving statistics yet.
+    """
     structure = draft.structure
     # Trained batch norm keeps its moving statistics, though training will use each batch's. Half
     # of the rows come from each mode, so that the head suits both, and the drift between them.
     unset = [n for n in structure.batch_norms if id(n.moving_mean) not in draft.ours]
     modes = [[], unset] if unset and len(sample) > 2 else [[]]
+    if not exact:
+        modes = [structure.batch_norms]
     results = [c.rows(sample) for c in _collect(draft, targets, sample, modes, noise=False)]
     noises: list[Noise | None] = [None] * len(targets)
     if structure.has_noise:

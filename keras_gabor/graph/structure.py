@@ -160,6 +160,19 @@ class Structure(Kernels):
             and (slot.num_pixels > 1 or (self.image_shape(slot) and slot not in self._likely_heads))
         ]
 
+    def dense_before(self, slot: Slot) -> Slot | None:
+        """The Dense layer on whole examples whose output is all that reaches a slot, if any."""
+        key = id(slot.caller)
+        for other in reversed(self.called[: self.called.index(slot)]):
+            shape = self.tracer.output_shapes[id(other.caller)]
+            if other.kind.name != "dense" or len(shape) != 2:
+                return None
+            if shape[1] == slot.fan_in:
+                rest = set(self.trace.inputs) - {id(other.caller)}
+                if same(self.trace.inputs[key], self.tracer(changed=rest).inputs[key]):
+                    return other
+        return None
+
     def _could_be_head(self, slot: Slot, output: np.ndarray) -> bool:
         shape = output.shape[1:] or (1,)
         width = slot.shape[-1]

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_gabor.checks import check_choice, check_count, invalid
+from keras_gabor.fitting.balance import Balance
 from keras_gabor.fitting.batch_norm import SetBatchNorm
+from keras_gabor.fitting.dense import FitHiddenDense
 from keras_gabor.fitting.draft import Step
 from keras_gabor.fitting.head import FitHead
 from keras_gabor.fitting.head_priors import PRESETS as HEAD_PRESETS
@@ -81,7 +83,13 @@ class Plan:
 
 PLANS = {
     "gabor": Plan(
-        rest=None, stem=GaborPrior(), head="default", calibrate=True, decorrelate=True, num_hidden=3
+        rest=None,
+        stem=GaborPrior(),
+        head="default",
+        calibrate=True,
+        decorrelate=True,
+        num_hidden=3,
+        steps=(FitHiddenDense(), Balance()),
     ),
     "paper": Plan(stem=GaborPrior.from_preset("paper"), head="paper"),
     "he": Plan(),
