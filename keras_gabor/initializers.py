@@ -9,7 +9,7 @@ from keras_gabor.backend import Shape, Tensor
 from keras_gabor.checks import check_choice, check_shape, invalid
 from keras_gabor.fitting.backbone import fit_to_backbone
 from keras_gabor.inputs.batches import Data
-from keras_gabor.priors.base import Prior, as_prior, register, serialize_prior
+from keras_gabor.priors.base import Prior, as_prior, check_saveable, register, serialize_prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
 from keras_gabor.priors.kernels import LAYOUTS, sample_kernel
@@ -26,7 +26,7 @@ class PriorInitializer(keras.initializers.Initializer):
             A `keras.random.SeedGenerator` advances.
         layout: `"depthwise"` for a depthwise kernel and `"transposed"` for a transposed
             convolution's, since Keras does not tell an initializer what it is for.
-        saveable: Whether to refuse a prior that cannot be saved, such as a TFP mixture. Keras
+        saveable: Whether to refuse a prior that cannot be saved, such as a subclass of TFP's. Keras
             empties a file before it finds that out. Pass False if you will save only weights.
 
     Example:
@@ -48,7 +48,7 @@ class PriorInitializer(keras.initializers.Initializer):
         self._given_seed = seed
         self.seed = default_seed() if seed is None else seed
         if saveable:
-            self.get_config()
+            check_saveable(self.prior)
 
     def __call__(self, shape: Shape, dtype: Any = None) -> Tensor:
         dtype = keras.backend.standardize_dtype(dtype)
