@@ -17,6 +17,7 @@ from keras_gabor.diagnostics.results import plain, standard_error
 
 DATA_SETS = ("cifar10", "fashion_mnist", "mnist")
 SEEDS = range(5)
+NUM_HELD_OUT = 5000
 Split = tuple[np.ndarray, np.ndarray]
 
 
@@ -40,21 +41,21 @@ class Harness:
         self.out.mkdir(parents=True, exist_ok=True)
         self.data = functools.cache(self._load)
 
-    def _load(self, name: str) -> tuple[Split, Split]:
-        """Return the training and the scoring split, with pixels in [0, 1]."""
+    def raw(self, name: str) -> tuple[Split, Split]:
+        """Return the training and the scoring split, with pixels as they are stored."""
         if self.options.data:
             splits = kg.data.load(self.options.data / f"{name}.npz")
         else:
             splits = getattr(keras.datasets, name).load_data()
-        (x, y), test = (
-            (x.reshape(*x.shape[:3], -1) / np.float32(255), y.ravel().astype("int32"))
-            for x, y in splits
-        )
-        return (
-            ((x[:-5000], y[:-5000]), (x[-5000:], y[-5000:]))
-            if self.options.tune
-            else ((x, y), test)
-        )
+        (x, y), test = ((x.reshape(*x.shape[:3], -1), y.ravel().astype("int32")) for x, y in splits)
+        if not self.options.tune:
+            return (x, y), test
+        end = len(x) - min(NUM_HELD_OUT, len(x) // 6)
+        return (x[:end], y[:end]), (x[end:], y[end:])
+
+    def _load(self, name: str) -> list[Split]:
+        """Return both splits with pixels in [0, 1]."""
+        return [(x / np.float32(255), y) for x, y in self.raw(name)]
 
     def job(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Return the job's result, or None if it has none yet and `--only` leaves it out."""

@@ -11,6 +11,7 @@ from keras import layers, ops
 import keras_gabor as kg
 
 ROOT = Path(__file__).parents[1]
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def value(tensor):
@@ -23,6 +24,12 @@ def penalty(model):
 
 def accuracy(model, x, y):
     return np.mean(value(model(x)).argmax(axis=1) == y)
+
+
+def trained(model, x, y, optimizer="adam", epochs=1):
+    model.compile(optimizer, LOSS)
+    model.fit(x, y, epochs=epochs, verbose=0)
+    return model
 
 
 def gradient(function, array):

@@ -19,6 +19,7 @@ from keras_gabor.inputs.examples import Examples
 
 # Tracing a model takes about as long as this many eager runs of it add.
 MIN_COMPILED_BATCHES = 12
+MAX_EAGER_ACTIVATIONS = 2**27
 MAX_EARLY_ACTIVATIONS = 2**27  # For each layer that is fitted: under a second on a CPU.
 MIN_EARLY_EXAMPLES = 64
 
@@ -39,9 +40,10 @@ def measure(
             return function(x)
 
     splits = list(examples.split(structure.batch_size))
-    is_long = len(splits) >= MIN_COMPILED_BATCHES * len(np.unique(examples.shapes))
-    # An eager run holds every layer's output until it ends.
-    is_large = len(splits[0]) * structure.activation_size > 1.5 * MAX_BATCH_ACTIVATIONS
+    num_traces = len(np.unique(examples.shapes))
+    is_long = len(splits) >= MIN_COMPILED_BATCHES * num_traces
+    # An eager run is slower on large maps, and holds every layer's output until it ends.
+    is_large = len(examples) * structure.activation_size > MAX_EAGER_ACTIVATIONS * num_traces
     call = compiled(forward) if is_long or is_large else eager(forward)
     values = [draft.tensor(variable) for variable in variables]
     sizes: dict[int, int] = {}

@@ -60,6 +60,8 @@ def _weight_state(layer: Any, weight: Any) -> State | None:
     noise = white_noise(initializer, values.shape)
     if noise is None:
         return None
+    if _is_unlike(noise, values):
+        return State.TRAINED
     if isinstance(initializer.seed, int):  # It repeats its draw, until the model is loaded anew.
         start = to_numpy(initializer(values.shape, dtype=weight.dtype))
         if np.array_equal(values, start):
@@ -67,7 +69,7 @@ def _weight_state(layer: Any, weight: Any) -> State | None:
         cosine = np.vdot(values, start) / (np.linalg.norm(values) * np.linalg.norm(start) + 1e-30)
         if cosine > min(MAX_Z_SCORE / math.sqrt(values.size), 0.95):
             return State.TRAINED
-    return State.TRAINED if _is_unlike(noise, values) else None
+    return None
 
 
 def _layer_state(layer: Any) -> State | None:

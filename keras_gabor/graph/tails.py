@@ -44,11 +44,11 @@ class Tail:
         grid = np.sinh(np.linspace(-12, 12, 49))
         with np.errstate(all="ignore"):
             table = np.array([self.respond(np.full(len(self.gain), z)) for z in grid])
+        table = np.nan_to_num(table, posinf=1e30, neginf=-1e30)
         columns = []
         for responses, wanted in zip(table.T, outputs.T, strict=True):
             # Where the response is flat there is no gradient, so stop short of that.
             rises = np.flatnonzero(np.diff(responses) > 0.01 * wanted.std())
-            rises = rises[np.isfinite(responses[rises + 1])]
             span = slice(rises.min(), rises.max() + 2) if len(rises) else slice(24, 25)
             columns.append(np.interp(wanted, responses[span], grid[span]))
         return np.stack(columns, axis=1)
