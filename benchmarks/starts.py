@@ -1,97 +1,133 @@
-"""The default plan against five baselines: steps to accuracy (A) and accuracy on a budget (B)."""
+"""The training that each start saves on the workloads: `python -m benchmarks.starts --data DIR`."""
 
-import functools
+import json
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 import keras_gabor as kg
-from benchmarks import networks
-from benchmarks.baselines import METHODS
-from benchmarks.harness import DATA_SETS, Harness, per_class, summary, table
-from benchmarks.trainer import CHUNK, HeldThenLinear, Start, train
+from benchmarks import rivals, runs
+from benchmarks.harness import Harness, summary, table
+from benchmarks.workloads import WORKLOADS
+from keras_gabor.diagnostics.savings import training_saved
 
-CELLS = [(name, depth) for name in DATA_SETS for depth in (1, 3)]
-STEPS = range(0, 2401, CHUNK)
-NUM_SCORED = 4000  # Of the test images, at each of a curve's 49 points.
-
-
-def curve(harness: Harness, name: str, depth: int, label: str, start: Start) -> Any:
-    """A cell's accuracy at each step, until it reaches He's best."""
-
-    def run() -> np.ndarray:
-        data, (x, y) = harness.data(name)
-        goal = 1.1 if label == "he" else target(harness, name, depth)
-        model = kg.data.paper_cnn(x.shape[1:], depth=depth)
-        return train(model, start, data, (x[:NUM_SCORED], y[:NUM_SCORED]), STEPS, target=goal)
-
-    return harness.job(f"A/{name}/{depth}/{label}", run)
+SEEDS = range(3)
+RATE_FACTORS = (0.5, 1, 2)
+BUDGETS = (1, 2, 4)
+HEADLINE = ("resnet", "plain", "mixer", "transformer")
+# Keras's own runs take hours and never change, so their scores are kept in the repository.
+BASELINES = json.loads(Path(__file__).with_name("baselines.json").read_text(encoding="utf-8"))
 
 
-def target(harness: Harness, name: str, depth: int) -> float:
-    values = curve(harness, name, depth, "he", METHODS["he"])
-    if values is None:
-        raise SystemExit(f"Run the job A/{name}/{depth}/he first: it sets the target.")
-    return np.mean(values, axis=0).max() - 1e-9
+def from_plan(plan: kg.Plan) -> runs.Start:
+    return lambda model, x, y, seed: kg.initialize(model, x, y, priors=plan, seed=seed)
 
 
-def steps_to(values: Any, goal: float) -> float:
-    reached = np.flatnonzero(np.mean(values, axis=0) >= goal)
-    return max(STEPS[reached[0]], CHUNK) if len(reached) else np.inf
+STARTS = {
+    "keras": rivals.own,
+    "whitening": rivals.whitening,
+    "whitening_and_identity": rivals.whitening_and_identity,
+    "mimetic": rivals.mimetic,
+    "bare": rivals.bare,
+    "head_alone": from_plan(kg.Plan(rest=None, head="default")),
+    "initialize": from_plan(kg.Plan.from_preset("gabor")),
+}
+RIVALS = {"resnet": "whitening_and_identity", "transformer": "mimetic"}  # Otherwise, whitening.
 
 
-def speed_up(harness: Harness, name: str, depth: int, label: str, start: Start) -> float:
-    """He's steps over the method's. 0 if it never arrives, and NaN if it has not run."""
-    values = curve(harness, name, depth, label, start)
-    if values is None:
-        return np.nan
-    goal = target(harness, name, depth)
-    return steps_to(curve(harness, name, depth, "he", METHODS["he"]), goal) / steps_to(values, goal)
+class Results:
+    """Each run is a job. One that `--only` leaves out, and that has not been run, is missing."""
+
+    def __init__(self, harness: Harness, starts: dict[str, runs.Start] = STARTS) -> None:
+        self._harness, self._starts = harness, starts
+
+    def _train(self, name: str, start: str, *settings: Any) -> dict[str, float]:
+        workload = WORKLOADS[name]
+        splits = runs.load(self._harness.options.data, workload.data, workload.num_examples)
+        keras.backend.clear_session()
+        return runs.run(workload, splits, self._starts[start], *settings)
+
+    def run(self, name: str, start: str, seed: int, rate: float, budget: int = 1) -> Any:
+        key = f"{name}/{start}/budget_{budget}/rate_{rate}/seed_{seed}"
+        if key in BASELINES:
+            return BASELINES[key]
+        return self._harness.job(key, self._train, name, start, seed, rate, budget)
+
+    def best_rate(self, name: str, start: str) -> float | None:
+        """The rate factor of the best validation score at T, with the first seed."""
+        results = {rate: self.run(name, start, 0, rate) for rate in RATE_FACTORS}
+        if not all(results.values()):
+            return None
+        return max(results, key=lambda rate: results[rate]["validation"])
+
+    def of(self, name: str, start: str, budget: int = 1, rate_of: str | None = None) -> list[Any]:
+        rate = self.best_rate(name, rate_of or start)
+        results = [self.run(name, start, seed, rate, budget) for seed in SEEDS] if rate else []
+        return [result for result in results if result]
+
+    def scores(self, *args: Any, **kwargs: Any) -> list[float] | None:
+        return [result["test"] for result in self.of(*args, **kwargs)] or None
+
+    def saving(self, name: str, start: str) -> Any:
+        ours, baselines = self.of(name, start), [self.scores(name, "keras", b) for b in BUDGETS]
+        if not ours or not all(baselines):
+            return None
+        overhead = np.mean([run["start_seconds"] / run["training_seconds"] for run in ours])
+        score = np.mean([run["test"] for run in ours])
+        return training_saved(BUDGETS, np.mean(baselines, axis=1), score, overhead)
 
 
-def steps_table(harness: Harness, title: str, methods: dict[str, Start]) -> None:
-    ratios = np.array(
-        [[speed_up(harness, *cell, *item) for item in methods.items()] for cell in CELLS]
-    )
-    # A miss counts as 1, which flatters it.
-    means = np.exp(np.log(np.where(ratios == 0, 1, ratios)).mean(axis=0))
-    labels = [*(f"{name}, {depth}" for name, depth in CELLS), "Geometric mean"]
-    cells = [["under 1" if r == 0 else f"{r:.1f}" for r in row] for row in [*ratios, means]]
-    table(title, ["Data, depth", *methods], [[a, *b] for a, b in zip(labels, cells, strict=True)])
-
-
-def budget(harness: Harness, setting: str, start: Start) -> np.ndarray:
-    """Each seed's final accuracy."""
-    name = setting.partition("-")[2] or "cifar10"
-    data, test = harness.data(name)
-    shallow = functools.partial(kg.data.paper_cnn, data[0].shape[1:])
-    epochs = 10 if name == "mnist" else 15
-    network, count, num_steps = {
-        "B1": (networks.batch_norm_net, None, 2400),
-        "B2": (shallow, 100, 800),
-        "B3": (networks.three_by_three_net, None, 1600),
-        "B4": (shallow, None, epochs * len(data[1]) // 64 // CHUNK * CHUNK),
-        "B5": (shallow, 20, 0),
-    }[setting[:2]]
-    optimizer = keras.optimizers.Adam(HeldThenLinear(3e-3, 2400) if setting == "B1" else 1e-3)
-    source = data if count is None else functools.partial(per_class, data, count)
-    return train(network(), start, source, test, [num_steps], optimizer)[:, -1]
+def draw(results: Results, path: Path) -> None:
+    figure = kg.plot.Figure(figsize=(10, 2.8), layout="constrained")
+    for panel, name in zip(figure.subplots(1, len(HEADLINE)), HEADLINE, strict=True):
+        baseline = [np.mean(results.scores(name, "keras", budget)) for budget in BUDGETS]
+        panel.plot(BUDGETS, baseline, "o-", color="grey", label="Keras's start")
+        panel.plot(
+            1, np.mean(results.scores(name, RIVALS.get(name, "whitening"))), "s", label="rival"
+        )
+        ours = np.mean(results.scores(name, "initialize"))
+        panel.plot([1, 4], [ours] * 2, ":", color="C1")
+        panel.plot(1, ours, "*", color="C1", markersize=13, label="kg.initialize")
+        panel.set(xscale="log", title=name, xlabel="training steps")
+        panel.set_xticks(BUDGETS, [f"{b * WORKLOADS[name].num_steps:,}" for b in BUDGETS])
+        panel.minorticks_off()
+    figure.axes[0].set_ylabel("CIFAR-10 test accuracy (%)")
+    figure.axes[0].legend(loc="lower right")
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     harness = Harness(__doc__)
-    steps_table(harness, "A. Speed-up in steps over He", METHODS)
-    rows = []
-    for setting in ("B1", "B2", "B3", "B4", "B4-fashion_mnist", "B4-mnist", "B5"):
-        results = [
-            harness.job(f"{setting}/{label}", budget, harness, setting, start)
-            if harness.options.full or setting[:2] != "B4" or label in ("he", "gabor")
-            else None
-            for label, start in METHODS.items()
+    results, rows, others = Results(harness), [], []
+    for name in WORKLOADS:
+        is_headline = name in HEADLINE
+        baselines = [
+            results.scores(name, "keras", b) if b == 1 or is_headline else None for b in BUDGETS
         ]
-        rows.append([setting, *map(summary, results)])
-    table("B. Accuracy (%) on a budget", ["Setting", *METHODS], rows)
+        rival = results.scores(name, RIVALS.get(name, "whitening")) if is_headline else None
+        scores = [*baselines, rival, results.scores(name, "initialize")]
+        saving = results.saving(name, "initialize") if is_headline else None
+        rows.append([name, *(summary(s, 1) for s in scores), saving])
+        parts = [results.scores(name, start, rate_of="keras") for start in ("bare", "head_alone")]
+        long = results.scores(name, "initialize", 4) if name in ("resnet", "plain") else None
+        others.append([name, *(summary(s, 1) for s in (*parts, long))])
+    header = [
+        "Workload",
+        "Keras at T",
+        "at 2T",
+        "at 4T",
+        "Rival at T",
+        "`initialize` at T",
+        "Saved",
+    ]
+    table("Training saved", header, rows)
+    table("Other starts", ["Workload", "Bare", "Head alone", "`initialize` at 4T"], others)
+    if all(row[4] and row[-1] for row in rows[: len(HEADLINE)]):
+        factors = [row[-1].factor for row in rows[: len(HEADLINE)]]
+        print(f"\nGeometric mean: {np.exp(np.log(factors).mean()):.2f}")
+        draw(results, harness.out / "saved.png")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def test_paper_preset_is_algorithm_2():
 @pytest.mark.parametrize("size", [40, 200])
 def test_default_head_is_ridge_regression(size):
     features, labels = blobs(60, size)
-    scale = 1 / np.sqrt(features.var(axis=0) + 0.1 * features.var(axis=0).mean())
+    scale = 1 / np.sqrt(features.var(axis=0) + features.var(axis=0).mean())
     z = (features - features.mean(axis=0)) * scale
     ridge = 0.4 * np.sum(z**2) * (1 / size + 1 / 60)
     expected = scale[:, None] * np.linalg.solve(
@@ -99,7 +99,7 @@ def test_binary_head_has_one_output():
 
 def test_dropout_is_the_ridge_that_dropped_copies_give():
     features, labels = blobs(60, 40)
-    scale = 1 / np.sqrt(features.var(axis=0) + 0.1 * features.var(axis=0).mean())
+    scale = 1 / np.sqrt(features.var(axis=0) + features.var(axis=0).mean())
     ridge = 0.4 * np.sum(features.var(axis=0) * scale**2) * (1 + 60 / 40)
     masks = np.random.default_rng(0).random((4000, 60, 40)) > 0.3
     z = (features * masks / 0.7 - features.mean(axis=0)).reshape(-1, 40) * scale

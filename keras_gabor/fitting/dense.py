@@ -34,7 +34,7 @@ class FitHiddenDense(Step):
     num_layers: int = 3
     noise: float = 0.5
     deviation: float = 1.0
-    num_examples: int = 8000
+    num_examples: int = 16_000
 
     def __post_init__(self) -> None:
         check_count("num_layers", self.num_layers, low=0)

@@ -15,7 +15,6 @@ NUM_HELD_OUT = 1000  # Enough to place one factor, and to rank a few penalties.
 MAX_SEARCHED_SYSTEM = 1024  # On a larger one, each further penalty would cost as much as a pass.
 ROWS_PER_FEATURE = 3  # From here on, the form of the loss matters more than the shrinkage.
 MAX_REFINED_PRODUCTS = 2e9
-REFINEMENT_PENALTY = 0.01  # In units of the Gram matrix's mean eigenvalue.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Solution:
 class _Candidate:
     """The calibrated result of one penalty, with its Cholesky factor and its held-out losses."""
 
+    penalty: float
     coefficients: np.ndarray
     intercept: np.ndarray
     factor: np.ndarray
@@ -93,7 +93,7 @@ class _Problem:
             jitter = noise.residuals @ self.design.kernel(coefficients)
             scores = noise.gain * scores + np.resize(jitter, scores.shape)
         slopes, intercept, losses = self._calibrate(scores, targets)
-        return _Candidate(coefficients * slopes, intercept, factor, losses)
+        return _Candidate(penalty, coefficients * slopes, intercept, factor, losses)
 
     def _calibrate(self, scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the slopes and intercepts that turn scores into logits of the least loss."""
@@ -127,7 +127,8 @@ class _Problem:
     def refine(self, start: _Candidate, num_steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Take L-BFGS steps on the penalized loss. In whitened coordinates a dozen are enough."""
         matrix, targets = self.design.matrix, self.rows.dense_targets()
-        penalty = REFINEMENT_PENALTY * np.trace(self.gram) / matrix.shape[1]
+        # The ridge penalty, without its part that grows with the number of rows.
+        penalty = start.penalty / (1 + len(matrix) / matrix.shape[1])
         # This whitens the intercept, which is the last row of a step.
         intercept_scale = self.rows.use_bias / np.sqrt(len(matrix))
 

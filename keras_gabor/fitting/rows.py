@@ -7,7 +7,8 @@ import numpy as np
 import scipy
 
 MAX_SYSTEM = 16384
-VARIANCE_FLOOR = 0.1  # As a share of a typical feature's. It tames features that are nearly dead.
+# As a share of a typical feature's. A quiet feature is more often weak than merely small.
+VARIANCE_FLOOR = 1.0
 
 
 class NoSignal(ValueError):
