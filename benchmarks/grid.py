@@ -33,7 +33,7 @@ def network(head: str, has_batch_norm: bool) -> keras.Model:
 
 
 def accuracies(head: str, has_batch_norm: bool) -> dict[str, list[list[float]]]:
-    """Return, for each optimizer and rate, each seed's accuracy from Keras's start and from ours."""
+    """For each optimizer and rate, each seed's accuracy from Keras's start and from ours."""
     (x, y), (x_test, y_test) = kg.data.load_sample()
     x, x_test = x / np.float32(255), x_test / np.float32(255)
     starts = []

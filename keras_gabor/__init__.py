@@ -16,6 +16,7 @@ from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.colour import GaborColour
 from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.prior import GaborPrior
+from keras_gabor.priors.positions import PositionPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.regularizers import FeatureSpecificRegularizer, GaborRegularizer, PriorRegularizer
 
@@ -35,6 +36,7 @@ __all__ = [
     "GaborPrior",
     "GaborRegularizer",
     "Plan",
+    "PositionPrior",
     "Prior",
     "PriorInitializer",
     "PriorRegularizer",

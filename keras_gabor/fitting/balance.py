@@ -83,7 +83,7 @@ class Balance(Step):
             _rescale_heads(draft, heads, features, temperature, temperature)
 
     def _factors(self, curvatures: np.ndarray) -> np.ndarray:
-        """Return a factor for each layer. A layer's curvature goes as the others' product squared."""
+        """Return each layer's factor. A layer's curvature goes as the others' product squared."""
         count, level = len(curvatures), np.exp(np.log(curvatures).mean())
         shrinkage = min(1.0, self.curvature / (count * level)) ** (1 / (2 * count - 2))
         return np.sqrt(curvatures / level) * shrinkage
@@ -161,7 +161,7 @@ def _rescale_chain(
 def _rescale_heads(
     draft: Draft, heads: list[Slot], features: list[np.ndarray], factor: float, temperature: float
 ) -> None:
-    """Scale each head's kernel by `factor`, where its outputs come out `temperature` times theirs."""
+    """Scale each head's kernel by `factor`, and its outputs by `temperature`."""
     for head, rows in zip(heads, features, strict=True):
         is_regression = any(t.output.head is head and t.family == "regression" for t in draft.tasks)
         shift = 0.0

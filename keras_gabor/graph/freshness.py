@@ -29,7 +29,7 @@ class State(enum.Enum):
     TRAINED = "trained, loaded or set by hand"
 
 
-def _is_unlike(noise: WhiteNoise, values: np.ndarray) -> bool:
+def is_unlike(noise: WhiteNoise, values: np.ndarray) -> bool:
     """Test the values' range, mean and variance, and the likeness of neighbouring rows."""
     rows = values.reshape(-1, values.shape[-1]) / noise.deviation
     rows = rows[: MAX_TESTED // rows.shape[1] + 2]
@@ -60,7 +60,7 @@ def _weight_state(layer: Any, weight: Any) -> State | None:
     noise = white_noise(initializer, values.shape)
     if noise is None:
         return None
-    if _is_unlike(noise, values):
+    if is_unlike(noise, values):
         return State.TRAINED
     if isinstance(initializer.seed, int):  # It repeats its draw, until the model is loaded anew.
         start = to_numpy(initializer(values.shape, dtype=weight.dtype))

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_gabor.checks import check_choice, check_count, invalid
+from keras_gabor.fitting.attention import MimicAttention
 from keras_gabor.fitting.balance import Balance
 from keras_gabor.fitting.batch_norm import SetBatchNorm
 from keras_gabor.fitting.dense import FitHiddenDense
+from keras_gabor.fitting.depthwise import DrawDepthwise, PassChannels
 from keras_gabor.fitting.draft import Step
 from keras_gabor.fitting.head import FitHead
 from keras_gabor.fitting.head_priors import PRESETS as HEAD_PRESETS
 from keras_gabor.fitting.hidden import FitHiddenFilters
+from keras_gabor.fitting.positions import DrawPositions
 from keras_gabor.fitting.stem import CalibrateStem
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.gabor.prior import GaborPrior
@@ -89,7 +92,14 @@ PLANS = {
         calibrate=True,
         decorrelate=True,
         num_hidden=3,
-        steps=(FitHiddenDense(), Balance()),
+        steps=(
+            DrawDepthwise(),
+            PassChannels(),
+            MimicAttention(),
+            DrawPositions(),
+            FitHiddenDense(),
+            Balance(),
+        ),
     ),
     "paper": Plan(stem=GaborPrior.from_preset("paper"), head="paper"),
     "he": Plan(),

@@ -1,0 +1,81 @@
+"""A transformer's table of positions."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.checks import check_number, check_shape
+from keras_gabor.priors.base import Prior, register
+from keras_gabor.priors.configs import settle
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class PositionPrior(Prior):
+    """A Gaussian over a table of positions, `(..., tokens, width)`, centred on sinusoids.
+
+    Nearby tokens then start with like vectors. The last tokens fill the grid, row by row. Any
+    before them, such as a class token, are centred on zero.
+
+    Args:
+        grid: How many tokens lie along each axis, such as `(14, 14)` for the patches of an image.
+        amplitude: Of the sinusoids. It should be near the deviation of the tokens themselves.
+        stddev: The deviation of each weight about its sinusoid, as a share of `amplitude`.
+        base: Frequencies fall from one radian a token to about `1 / base`.
+
+    Example:
+        >>> start = kg.PriorInitializer(kg.PositionPrior((8, 8)))
+        >>> positions = keras.layers.Embedding(64, 48, embeddings_initializer=start)
+
+    Source: Vaswani et al., "Attention Is All You Need" (2017).
+    """
+
+    grid: Shape
+    amplitude: float = 1.0
+    stddev: float = 0.1
+    base: float = 10_000.0
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            grid=check_shape(self.grid, "grid"),
+            amplitude=check_number("amplitude", self.amplitude, 0, above=True),
+            stddev=check_number("stddev", self.stddev, 0, above=True),
+            base=check_number("base", self.base, 1),
+        )
+
+    def mean(self, shape: Shape) -> np.ndarray:
+        """Return the sinusoids, for a table of this shape."""
+        count, num_cells = math.prod(shape[:-1]), math.prod(self.grid)
+        if count < num_cells:
+            raise ValueError(
+                f"A grid of {self.grid} needs a table of at least {num_cells} tokens. "
+                f"Received: shape={tuple(shape)}"
+            )
+        cells = np.indices(self.grid).reshape(len(self.grid), -1).T
+        # The columns go through sine and cosine, then the axes, and then the frequencies.
+        waves, is_cosine = np.divmod(np.arange(shape[-1]), 2)
+        levels, axes = np.divmod(waves, len(self.grid))
+        frequencies = self.base ** (-levels / (levels[-1] + 1))
+        table = np.zeros((count, shape[-1]), "float32")
+        table[-num_cells:] = np.sin(cells[:, axes] * frequencies + is_cosine * math.pi / 2)
+        return self.amplitude * table.reshape(shape)
+
+    @property
+    def _deviation(self) -> float:
+        return self.stddev * self.amplitude
+
+    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+        noise = random.standard_normal(shape, dtype="float32")
+        return xp.array(self.mean(shape)) + self._deviation * noise
+
+    def energy(self, kernel: Tensor) -> Tensor:
+        mean = ops.array(self.mean(tuple(kernel.shape)), dtype_of(kernel))
+        return ops.sum(ops.square(kernel - mean)) * (0.5 / self._deviation**2)
+
+    def log_peak(self, shape: Shape) -> float:
+        return -self.mean(shape).size * math.log(self._deviation * math.sqrt(2 * math.pi))
