@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor, eager, gradients, to_numpy
+from keras_gabor.backend import Tensor, eager, gradients, tensor_of, to_numpy
 from keras_gabor.checks import check_number
 from keras_gabor.fitting.draft import Draft, Stage, Step
 from keras_gabor.fitting.passes import inputs_of
@@ -54,32 +54,32 @@ class Balance(Step):
             return
         structure = draft.structure
         outputs = [task.output for task in draft.tasks] or structure.outputs
-        heads = [o.head for o in outputs if o.head in draft.priors and not o.norms]
-        heads = [head for head in heads if head and not draft.is_constrained(head.kernel)]
-        own = {id(weight) for head in heads for weight in (head.kernel, head.bias)}
-        below = [weight for weight in structure.model.trainable_weights if id(weight) not in own]
+        heads = [o.head for o in outputs if o.head and o.head in draft.priors and not o.norms]
+        heads = [head for head in heads if not draft.is_constrained(head.kernel)]
+        below = set(map(id, structure.model.trainable_weights)) - _weights_of(heads)
         if not heads or not below:
             return
         count = np.clip(MAX_ACTIVATIONS // structure.activation_size, MIN_EXAMPLES, MAX_EXAMPLES)
         _, batch = next(draft.sample.natural(count).examples.batches(count))
         x = as_tensors(batch.x)
-        curvatures = _curvatures(draft, x)
+        curvatures, features = _curvatures(draft, draft.values, x), _features(draft, heads, x)
+
         chain = [slot for slot in structure.called if slot in draft.priors and slot not in heads]
         groups = [*([slot] for slot in chain), heads]
-        totals = [
-            sum(curvatures.get(id(w), 0) for s in g for w in (s.kernel, s.bias)) for g in groups
-        ]
-        features = _features(draft, heads, x)
-        in_chain = {id(weight) for slot in chain for weight in (slot.kernel, slot.bias)}
-        if min(totals) > 0 and all(id(weight) in in_chain for weight in below):
+        totals = np.array([sum(curvatures[key] for key in _weights_of(group)) for group in groups])
+        if below == _weights_of(chain) and totals.min() > 0:
             totals[0] *= self.stem_weight if chain[0] in draft.stems else 1
-            factors = self._factors(np.array(totals))
+            factors = self._factors(totals)
             if _rescale_chain(draft, chain, factors[:-1], heads, features, x):
                 _rescale_heads(draft, heads, features, factors[-1], math.prod(factors))
                 return
-        total = sum(curvatures[id(weight)] for weight in below)
+
+        total = sum(curvatures[key] for key in below)
         if total > self.curvature:
-            temperature = math.sqrt(self.curvature / total)
+            # Some networks are more curved than that from the outset, and need a low rate anyway.
+            unfitted = _curvatures(draft, draft.unfitted, x)
+            allowed = max(self.curvature, sum(unfitted[key] for key in below))
+            temperature = min(math.sqrt(allowed / total), 1.0)
             _rescale_heads(draft, heads, features, temperature, temperature)
 
     def _factors(self, curvatures: np.ndarray) -> np.ndarray:
@@ -89,6 +89,10 @@ class Balance(Step):
         return np.sqrt(curvatures / level) * shrinkage
 
 
+def _weights_of(slots: list[Slot]) -> set[int]:
+    return {id(w) for slot in slots for w in (slot.kernel, slot.bias) if w is not None}
+
+
 def _has_adaptive_optimizer(model: Any) -> bool:
     """Such an optimizer's steps do not grow with the gradient, so curvature cannot throw it."""
     optimizer = getattr(model, "optimizer", None)
@@ -96,12 +100,12 @@ def _has_adaptive_optimizer(model: Any) -> bool:
     return isinstance(getattr(optimizer, "inner_optimizer", optimizer), adaptive)
 
 
-def _curvatures(draft: Draft, x: Any) -> dict[int, float]:
+def _curvatures(draft: Draft, staged: dict[int, Tensor], x: Any) -> dict[int, float]:
     """Return each trainable weight's curvature along the batch's mean output, by its `id`."""
     structure = draft.structure
     variables, weights = structure.model.variables, structure.model.trainable_weights
     families = {task.index: task.family for task in draft.tasks}
-    state = {id(variable): draft.tensor(variable) for variable in variables}
+    state = {id(variable): tensor_of(variable) for variable in variables} | staged
 
     def mean_outputs(values: list[Tensor]) -> Tensor:
         state.update(zip(map(id, weights), values, strict=True))

@@ -49,6 +49,7 @@ class Draft:
         self.sample: Sample | None = None
         self.notes: dict[str, Note] = {}
         self.values: dict[int, Tensor] = {}
+        self.unfitted: dict[int, Tensor] = {}  # The values as they were before any step.
         self.ours: set[int] = set()  # The values that are not from the layers' own initializers.
         self._names = {id(layer): name for name, layer in kernels.layers.items()}
         wrappers = kernels.of_kind("spectral_normalization")

@@ -18,6 +18,7 @@ def draw_kernels(draft: Draft) -> None:
     for slot, prior in draft.priors.items():
         shape = tuple(slot.kernel.shape)
         draft.assign(slot.kernel, sample_kernel(prior, shape, slot.layout, draft.random))
+    draft.unfitted = dict(draft.values)
 
 
 def _start_bias(draft: Draft, slot: Slot, prior: Prior) -> None:
