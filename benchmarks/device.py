@@ -14,16 +14,14 @@ from benchmarks.harness import table
 
 def errors() -> dict[str, float]:
     """Relative errors. A GPU may multiply matrices with 10 bits, so 1e-3 is normal there."""
-    prior, found = kg.GaborPrior(), {}
+    prior, found = kg.GaborPrior.from_preset("paper"), {}
     for shape in ((7, 7, 3, 64), (3, 3, 64, 64)):
         kernel, sampler = prior.sample(shape, seed=0), prior.sampler(shape)
         powers = sampler.mixture.powers(np, sampler.standardize(np, kernel.astype("float64")))
         by_plane, by_kind = sampler.mixture.log_terms(np, *powers)
         expected = -special.logsumexp(by_plane + by_kind[..., None], axis=(0, 2)).sum()
-        found[f"penalty {shape}"] = abs(
-            float(kg.GaborRegularizer(strength=1)(kernel)) / expected - 1
-        )
-    layer = kg.GaborConv2D(64, 7, seed=0)
+        found[f"penalty {shape}"] = abs(float(kg.GaborRegularizer(prior, 1)(kernel)) / expected - 1)
+    layer = kg.GaborConv2D(64, 7, prior=prior, seed=0)
     layer.build((None, 32, 32, 3))
     kernel = prior.sample((7, 7, 3, 64), seed=0)
     found["GaborConv2D"] = np.abs(ops.convert_to_numpy(layer.kernel) - kernel).max() / kernel.max()

@@ -2,14 +2,12 @@
 
 import multiprocessing
 import resource
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 import keras_gabor as kg
 from benchmarks.harness import Harness, table
@@ -22,20 +20,26 @@ def pixels(count: int, side: int) -> np.ndarray:
     return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype="uint8")
 
 
-def application(name: str) -> Steps:
-    model, x = getattr(keras.applications, name)(weights=None, classes=10), pixels(50, 224)
-    folder, priors = tempfile.TemporaryDirectory(), {}
-    return {
-        "predict 50 images": lambda: model.predict(x, 10, verbose=0),
-        "initialize": lambda: kg.initialize(model),
-        "initialize on 50": lambda: priors.update(kg.initialize(model, x, np.arange(50) % 10)),
-        "regularize": lambda: kg.regularize(model, priors, num_examples=50),
-        "save": lambda: model.save(f"{folder.name}/model.keras"),
-        "load": lambda: keras.saving.load_model(f"{folder.name}/model.keras"),
-        "5 draws on 10": lambda: kg.diagnostics.predictive_entropy(
-            model, x[:10], num_draws=5, verbose=False
-        ),
-    }
+def application(name: str, count: int) -> Steps:
+    model, x = getattr(keras.applications, name)(weights=None, classes=10), pixels(count, 224)
+    return {"initialize": lambda: kg.initialize(model, x, np.arange(count) % 10)}
+
+
+def long_signals(length: int) -> Steps:
+    body = [keras.layers.Conv1D(2, 9, activation="relu"), keras.layers.Flatten()]
+    model = keras.Sequential([keras.Input((length, 1)), *body, keras.layers.Dense(2)])
+    x = np.random.default_rng(0).standard_normal((20, length, 1), "float32")
+    return {"initialize": lambda: kg.initialize(model, x, np.arange(20) % 2)}
+
+
+def stream(num_classes: int) -> Steps:
+    """Four float32 images of each class, at 224×224."""
+    body = [keras.layers.Conv2D(32, 7, 4, activation="relu"), keras.layers.GlobalAveragePooling2D()]
+    model = keras.Sequential([keras.Input((224, 224, 3)), *body, keras.layers.Dense(num_classes)])
+    images = pixels(20, 224) / np.float32(255)
+    labels = np.arange(4 * num_classes).reshape(-1, 20) % num_classes
+    batches = zip((images * (1 + i / 1000) for i in range(len(labels))), labels, strict=True)
+    return {"initialize": lambda: kg.initialize(model, batches)}
 
 
 def head(num_features: int, num_classes: int, count: int) -> Steps:
@@ -55,13 +59,6 @@ def correlation(num_draws: int, count: int) -> Steps:
     return {"correlation": lambda: call(model, x, y, num_draws=num_draws, verbose=False)}
 
 
-def wide_penalty() -> Steps:
-    slope = ops.grad(kg.GaborRegularizer())
-    slope(ops.ones((3, 3, 16, 2)))
-    kernel = keras.initializers.HeNormal()((3, 3, 512, 512))
-    return {"penalty and gradient": lambda: slope(kernel)}
-
-
 def measure(make: Callable[..., Steps], *args: Any) -> dict[str, float]:
     def peak() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB.
@@ -70,9 +67,9 @@ def measure(make: Callable[..., Steps], *args: Any) -> dict[str, float]:
     steps, results = make(*args), {}
     before = peak()
     for name, step in steps.items():
-        start = time.perf_counter()
+        start = time.process_time()
         step()
-        results[name] = time.perf_counter() - start
+        results[name] = time.process_time() - start
     return {**results, "peak": peak(), "growth": peak() - before}
 
 
@@ -83,8 +80,9 @@ def isolated(*job: Any) -> dict[str, float]:
 
 def main() -> None:
     harness = Harness(__doc__)
-    names = ("ResNet50", "MobileNetV2", "EfficientNetB0", "ConvNeXtTiny")
-    jobs: dict[str, tuple[Any, ...]] = {name: (application, name) for name in names}
+    jobs: dict[str, tuple[Any, ...]] = {"ResNet50/128": (application, "ResNet50", 128)}
+    jobs |= {f"signals/{length}": (long_signals, length) for length in (24_000, 240_000)}
+    jobs |= {f"stream/{count}": (stream, count) for count in (100, 1000)}
     jobs |= {
         "head/2048x1000": (head, 2048, 1000, 20_000),
         "head/100000x10": (head, 100_000, 10, 2000),
@@ -93,7 +91,6 @@ def main() -> None:
     jobs |= {
         f"draws/{a}x{b}": (correlation, a, b) for a, b in ((500, 200), (5000, 200), (20, 50_000))
     }
-    jobs["penalty/3x3x512x512"] = (wide_penalty,)
     rows = []
     for name, job in jobs.items():
         if result := harness.job(f"scale/{name}", isolated, *job):

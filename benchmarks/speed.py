@@ -1,7 +1,6 @@
 """Times, as ratios to a plain Keras baseline measured in turn. Run it on an idle machine."""
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,11 @@ import numpy as np
 from keras import layers, ops
 
 import keras_gabor as kg
-from benchmarks import networks
-from benchmarks.harness import DATA_SETS, Harness, table, time_in_turn
+from benchmarks.harness import Harness, table, time_in_turn
+from benchmarks.workloads import WORKLOADS
 from keras_gabor.backend import compiled
 
+CIFAR = (32, 32, 3)
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
@@ -35,15 +35,14 @@ def initializer(shape: tuple[int, ...]) -> list[float]:
 
 
 def diagnostic(
-    network: Callable[[], keras.Model], count: int, rebuild: bool = False, training: bool = False
+    network: Callable[[], keras.Model], count: int, rebuild: bool = False
 ) -> list[float]:
     model, x = network(), images(count)[0]
     tensor = ops.convert_to_tensor(x)
 
     @compiled
     def forward(x: Any) -> Any:
-        with keras.StatelessScope():
-            return model(x, training=training)
+        return model(x)
 
     forward(tensor)
 
@@ -90,67 +89,9 @@ def gabor_layer() -> list[float]:
     return ratio(fit_steps(stem_net(16, 7, kind=kg.GaborConv2D)), fit_steps(stem_net(16, 7)), 11)
 
 
-def joint_gradient() -> list[float]:
-    import tensorflow as tf
-
-    model, (x, y) = kg.data.paper_cnn(networks.CIFAR), images(1000)
-    pinned = kg.bayes.joint_distribution(model, x).experimental_pin(labels=y)
-
-    def differentiated(function: Callable[..., Any], weights: Any) -> Callable[[], Any]:
-        @tf.function(autograph=False)
-        def gradient(weights: Any, x: Any) -> Any:
-            with tf.GradientTape() as tape:
-                tape.watch(weights)
-                result = function(weights, x)
-            return tape.gradient(result, weights)
-
-        return functools.partial(gradient, weights, tf.constant(x))
-
-    ours = differentiated(lambda w, x: pinned.log_prob(w), pinned.sample_unpinned(seed=(0, 0)))
-    base = differentiated(lambda w, x: LOSS(y, model(x)), [v.value for v in model.weights])
-    return ratio(ours, base, 51)
-
-
-def variational_step(family: str) -> list[float]:
-    """Per step, from the difference between a long and a short call, which cancels the tracing."""
-    model, (x, y) = kg.data.paper_cnn(networks.CIFAR, depth=3), images(3200)
-    fit = functools.partial(
-        kg.bayes.fit_variational, model, x, y, family=family, num_draws=1, verbose=False
-    )
-    calls = {
-        "short": lambda: fit(num_steps=20),
-        "long": lambda: fit(num_steps=520),
-        "base": fit_steps(model),
-    }
-    times = time_in_turn(calls, 3)
-    return [times["base"] / 50, (times["long"] - times["short"]) / 10 / times["base"]]
-
-
-def wall_clock(harness: Harness, name: str, depth: int) -> list[float]:
-    """`initialize` and a plain `fit` to the target, each method for the steps that it needed."""
-    from benchmarks import starts
-    from benchmarks.baselines import METHODS
-
-    (x, y), goal = harness.data(name)[0], starts.target(harness, name, depth)
-    seconds = {}
-    for label in ("he", "gabor"):
-        steps = starts.steps_to(starts.curve(harness, name, depth, label, METHODS[label]), goal)
-        model, rows = (
-            kg.data.paper_cnn(x.shape[1:], depth=depth),
-            np.arange(64 * int(steps)) % len(x),
-        )
-        data = x[rows], y[rows]
-        model.compile("adam", LOSS)
-        start = time.perf_counter()
-        METHODS[label](model, x, y, 0)
-        model.fit(*data, 64, verbose=0)
-        seconds[label] = time.perf_counter() - start
-    return [seconds["he"], seconds["gabor"] / seconds["he"]]
-
-
 def main() -> None:
     harness = Harness(__doc__)
-    paper = functools.partial(kg.data.paper_cnn, networks.CIFAR)
+    paper = functools.partial(kg.data.paper_cnn, CIFAR)
     jobs: dict[str, tuple[Any, ...]] = {
         "initializer/5x5x1x16": (initializer, (5, 5, 1, 16)),
         "initializer/7x7x3x64": (initializer, (7, 7, 3, 64)),
@@ -158,20 +99,9 @@ def main() -> None:
         "initializer/3x3x256x256": (initializer, (3, 3, 256, 256)),
         "diagnostic/depth_1": (diagnostic, paper, 500),
         "diagnostic/depth_3": (diagnostic, functools.partial(paper, depth=3), 500),
-        "diagnostic/resnet": (diagnostic, networks.small_resnet, 100),
-        "diagnostic/resnet_batch_statistics": (diagnostic, networks.small_resnet, 100, False, True),
+        "diagnostic/resnet": (diagnostic, lambda: WORKLOADS["resnet"].build(CIFAR), 100),
         "diagnostic/rebuilding": (diagnostic, paper, 500, True),
-        "penalty/paper_cnn": (penalty, 16, 5),
-        "penalty/7x7x3x64": (penalty, 64, 7),
-        "penalty/7x7x3x64_at_224": (penalty, 64, 7, 224),
-        "gabor_layer": (gabor_layer,),
     }
-    if keras.backend.backend() == "tensorflow":
-        jobs["joint_gradient"] = (joint_gradient,)
-        jobs |= {f"variational/{k}": (variational_step, k) for k in ("mean_field", "low_rank")}
-        jobs |= {
-            f"to_target/{n}/{d}": (wall_clock, harness, n, d) for n in DATA_SETS for d in (1, 3)
-        }
     rows = [
         [name, f"{1000 * result[0]:.3g}", f"{result[1]:.3g}"]
         for name, job in jobs.items()

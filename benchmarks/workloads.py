@@ -57,6 +57,17 @@ def mixer(images: Any, num_outputs: int = 10) -> Any:
     return pooled_head(x, num_outputs)
 
 
+def inverted(images: Any, num_outputs: int = 10) -> Any:
+    """MobileNetV2's inverted residual blocks. No default was tuned on it."""
+    x = conv_block(images, 16, stride=2)
+    for filters, stride in [(16, 1), (32, 2), (32, 1), (48, 2), (48, 1)]:
+        wide = conv_block(x, 3 * x.shape[-1], size=1)
+        wide = layers.DepthwiseConv2D(3, stride, padding="same", use_bias=False)(wide)
+        narrow = normalized_conv(layers.ReLU()(batch_norm(wide)), filters, size=1)
+        x = x + narrow if stride == 1 else narrow
+    return pooled_head(conv_block(x, 128, size=1), num_outputs)
+
+
 class Positions(layers.Layer):
     """Adds a trainable vector to each token."""
 
@@ -150,6 +161,7 @@ WORKLOADS = {
     "plain": Workload(plain, "cifar10", 1500, 64, 3e-3),
     "mixer": Workload(mixer, "cifar10", 1500, 64, 1e-2),
     "transformer": Workload(transformer, "cifar10", 1500, 64, 3e-3),
+    "inverted": Workload(inverted, "cifar10", 1000, 64, 1e-2),
     "photos": Workload(photos, "flowers", 1200, 32, 3e-3),
     "waveform": Workload(waveform, "spoken_digits", 600, 32, 3e-3, augment=False),
     "waveform_300": Workload(
