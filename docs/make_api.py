@@ -49,7 +49,7 @@ def _entry(name: str, item: Any, level: str) -> Iterator[str]:
 
 def render() -> str:
     parts = ["# API reference", "Generated from the docstrings by `python docs/make_api.py`."]
-    for module in (kg, kg.diagnostics, kg.plot, kg.bayes, kg.data):
+    for module in (kg, kg.steps, kg.diagnostics, kg.plot, kg.bayes, kg.data):
         parts += [f"## `{module.__name__}`", _markdown(module.__doc__)]
         for name in module.__all__:
             parts += _entry(name, getattr(module, name), "###")

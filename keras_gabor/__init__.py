@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from keras_gabor import steps as steps
 from keras_gabor.initializers import FeatureSpecificInitializer, GaborInitializer, PriorInitializer
 from keras_gabor.layers import GaborConv1D, GaborConv2D, GaborConv3D
 from keras_gabor.model.initialize import initialize

@@ -38,6 +38,7 @@ MAKERS = {
     "laplace": lambda shape: kg.VarianceScalingPrior.from_preset("glorot", family="laplace"),
     "correlated": lambda shape: kg.CorrelatedPrior(),
     "head": head,
+    "positions": lambda shape: kg.PositionPrior((2,), stddev=0.5),
     "logistic": logistic,
 }
 

@@ -33,7 +33,6 @@ class FitHiddenDense(Step):
     stage = Stage.LAST_HIDDEN
     num_layers: int = 3
     noise: float = 0.5
-    deviation: float = 1.0
     num_examples: int = 16_000
 
     def __post_init__(self) -> None:
@@ -89,7 +88,7 @@ class FitHiddenDense(Step):
         pairs = np.stack([scores, -scores], axis=-1).reshape(slot.fan_in, -1)[:, :count]
         kernel[:, : pairs.shape[1]] = pairs
         # Raw pixels stay large, since tiny weights would not survive the optimizer's first steps.
-        draft.set_kernel(slot, kernel * self.deviation * max(1.0, features.std()))
+        draft.set_kernel(slot, kernel * max(1.0, features.std()))
         kernel = draft.kernel(slot)
         draft.set_bias(slot, -mean @ kernel)
         draft.priors[slot] = VarianceScalingPrior(float(np.sum(kernel**2) / count))

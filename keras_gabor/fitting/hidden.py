@@ -66,6 +66,7 @@ class FitHiddenFilters(Step):
     def __post_init__(self) -> None:
         check_count("num_layers", self.num_layers, low=0)
         check_number("noise", self.noise, 0)
+        check_number("deviation", self.deviation, 0, above=True)
         check_count("num_examples", self.num_examples)
 
     def apply(self, draft: Draft) -> None:

@@ -35,6 +35,7 @@ class CalibrateStem(Step):
     def __post_init__(self) -> None:
         check_choice("decorrelate", self.decorrelate, [True, False])
         check_number("floor", self.floor, 0, above=True)
+        check_number("deviation", self.deviation, 0, above=True)
         check_count("num_examples", self.num_examples)
 
     def apply(self, draft: Draft) -> None:

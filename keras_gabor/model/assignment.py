@@ -14,6 +14,13 @@ from keras_gabor.priors.custom import DistributionPrior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 
+MIN_SIGNAL_TAPS = 32
+# A long 1D filter is a band of frequencies. An envelope that the filter's ends cut off would leak
+# into other bands. Only the longest few waves keep their mean.
+SIGNAL_PRIOR = GaborPrior(
+    sigma=("0.12w", "0.2w"), wavelength=(2.2, "1.3w"), lowpass="1.2w", falloff=0
+)
+
 
 def own_prior(slot: Slot) -> Prior | None:
     """The prior that a layer's own initializer stands for, if it is white noise or one of ours."""
@@ -53,6 +60,9 @@ def find_stems(structure: Structure, eligible: Collection[Slot], choice: Any = N
 
 def stem_prior(structure: Structure, slot: Slot, plan: Plan) -> Prior:
     assert plan.stem is not None
+    is_signal = len(slot.shape) == 3 and slot.num_pixels >= MIN_SIGNAL_TAPS
+    if is_signal and plan.stem == GaborPrior():
+        return SIGNAL_PRIOR
     if isinstance(plan.stem, GaborPrior):
         return plan.stem.replace(image_shape=structure.image_shape(slot))
     return plan.stem

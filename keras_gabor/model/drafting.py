@@ -89,8 +89,10 @@ def _plan_priors(draft: Draft, plan: Plan, stem: object) -> None:
             draft.priors[slot] = plan.rest or prior
         elif id(slot.kernel) not in draft.values:
             draft.note(slot, "kept", f"the author's start, {type(slot.initializer).__name__}")
-    if plan.stem is not None or plan.calibrate:
-        draft.stems = find_stems(draft.structure, draft.priors, stem)
+    if plan.stem is not None or plan.all_steps():
+        # With no prior for a stem there is nothing to choose, so several are no error.
+        choice = draft.structure.stems() if plan.stem is None and stem is None else stem
+        draft.stems = find_stems(draft.structure, draft.priors, choice)
     for slot in draft.stems if plan.stem is not None else ():
         if plan.rest is not None or not isinstance(slot.initializer, PriorInitializer):
             draft.priors[slot] = stem_prior(draft.structure, slot, plan)

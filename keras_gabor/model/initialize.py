@@ -139,7 +139,8 @@ def initialize(
     plan = as_plan(priors)
     has_data = any(part is not None for part in (x, y, sample_weight))
     data = Data(model, x, y, sample_weight, class_weight) if has_data else None
-    if plan is not None and plan.all_steps():
+    has_structure = plan is not None and bool(plan.stem or plan.all_steps())
+    if has_structure:
         kernels: Kernels = Structure(model, data and data.first().x)
     else:
         kernels = Kernels(model)
@@ -153,7 +154,7 @@ def initialize(
     start = Start(
         {slot.name: prior for slot, prior in draft.priors.items()},
         {name: draft.notes[name] for name in names},
-        _remarks(draft, plan, data, stem, head) if plan and plan.all_steps() else [],
+        _remarks(draft, plan, data, stem, head) if plan and has_structure else [],
     )
     _commit(draft)
     return start

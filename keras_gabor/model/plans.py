@@ -5,20 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_gabor.checks import check_choice, check_count, invalid
-from keras_gabor.fitting.attention import MimicAttention
-from keras_gabor.fitting.balance import Balance
-from keras_gabor.fitting.batch_norm import SetBatchNorm
-from keras_gabor.fitting.dense import FitHiddenDense
-from keras_gabor.fitting.depthwise import DrawDepthwise, PassChannels
-from keras_gabor.fitting.draft import Step
-from keras_gabor.fitting.head import FitHead
 from keras_gabor.fitting.head_priors import PRESETS as HEAD_PRESETS
-from keras_gabor.fitting.hidden import FitHiddenFilters
-from keras_gabor.fitting.positions import DrawPositions
-from keras_gabor.fitting.stem import CalibrateStem
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
+from keras_gabor.steps import (
+    Balance,
+    CalibrateStem,
+    DrawDepthwise,
+    DrawPositions,
+    FitHead,
+    FitHiddenDense,
+    FitHiddenFilters,
+    MimicAttention,
+    PassChannels,
+    SetBatchNorm,
+    Step,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Plan:
         calibrate: Whether data sets the stem's scales and biases.
         decorrelate: Whether it also mixes the stem's filters, so that their outputs differ.
         num_hidden: How many hidden convolutions the targets turn into discriminant filters.
-        steps: Further steps, from `keras_gabor.fitting` or of your own. One of the same class as
+        steps: Further steps, from `kg.steps` or of your own. One of the same class as
             a step that the settings above ask for takes that step's place.
 
     Example:
@@ -71,12 +74,21 @@ class Plan:
         """Return a copy with some settings changed."""
         return dataclasses.replace(self, **changes)
 
+    def with_steps(self, *steps: Step) -> "Plan":
+        """Return a copy with these steps, each in place of any other of its class."""
+        return self.replace(steps=(*self.steps, *steps))
+
+    def without_steps(self, *classes: type[Step]) -> "Plan":
+        """Return a copy that leaves out the steps of these classes."""
+        kept = [step for step in self.all_steps() if not isinstance(step, classes)]
+        return Plan(self.rest, self.stem, steps=tuple(kept))
+
     def all_steps(self) -> list[Step]:
         """Return the steps that `initialize` applies, in their order."""
         wanted = [
             (self.calibrate, CalibrateStem(self.decorrelate)),
             (self.num_hidden, FitHiddenFilters(self.num_hidden)),
-            (self.stem or self.head or self.steps, SetBatchNorm()),
+            (self.head or self.calibrate, SetBatchNorm()),
             (self.head, FitHead(self.head or "default")),
         ]
         by_class = {type(step): step for is_wanted, step in wanted if is_wanted}
