@@ -105,7 +105,7 @@ def test_format_2_file_of_a_nested_tfp_prior_opens_unchanged():
 
 def test_released_files_hold_every_registered_class():
     configs = b"".join(zipfile.ZipFile(path).read("config.json") for path in SAVED.glob("*.keras"))
-    assert len(REGISTERED) == 14
+    assert len(REGISTERED) == 15
     assert [name for name in REGISTERED if name.encode() not in configs] == []
 
 
