@@ -1,131 +1,88 @@
-"""Images in class folders, as people keep them."""
+"""Images or sounds in class folders, as people keep them."""
 
-import math
-import warnings
-from concurrent.futures import ThreadPoolExecutor
+import collections
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from keras_gabor.backend import Shape
+from keras_gabor.data import images, sounds
+from keras_gabor.data.dataset import Dataset, Notes, listed
+from keras_gabor.data.layout import find_layout
+from keras_gabor.data.tree import Folder, scan
 
-Split = tuple[np.ndarray, np.ndarray]
-MAX_BYTES = 2**32
-MAX_SIDE = 64
-MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-SUFFIXES = {
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+# These are examples too, so leaving them out deserves a warning.
+UNREAD_MEDIA = {".aiff", ".dcm", ".flac", ".heic", ".m4a", ".mp3", ".npy", ".ogg", ".opus"}
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in path.parts)
+def _choose_kind(tree: Folder, shape: Shape | None, notes: Notes) -> frozenset[str]:
+    """Return the suffixes of images or of sounds, and note the files of other kinds."""
+    counts = collections.Counter(path.suffix.lower() for path in tree.all_files)
+    num_images, num_sounds = (sum(counts[s] for s in kind.SUFFIXES) for kind in (images, sounds))
+    if num_images and num_sounds and shape is not None:
+        is_sounds = len(shape) < 3
+    else:
+        is_sounds = num_sounds > num_images
+    chosen = sounds.SUFFIXES if is_sounds else images.SUFFIXES
+    if others := sorted(set(counts) - chosen):
+        is_media = set(others) & (UNREAD_MEDIA | images.SUFFIXES | sounds.SUFFIXES)
+        kinds = listed(f"{counts[suffix]} {suffix or 'with no suffix'}" for suffix in others)
+        note = f"Left out the files that are not {'WAV files' if is_sounds else 'images'}: {kinds}."
+        (notes.warnings if is_media else notes.remarks).append(note)
+    return chosen
 
 
-def _classes(root: Path) -> dict[str, list[Path]]:
-    """The image files of each folder that has any, at any depth."""
-    classes = {
-        folder.name: sorted(
-            path
-            for path in folder.rglob("*")
-            if path.suffix.lower() in SUFFIXES
-            and path.is_file()
-            and not _is_hidden(path.relative_to(root))
+def _labels(splits: list[Folder]) -> list[dict[str, int]]:
+    """Number each split's class folders in order of name, as Keras does."""
+    exact = {name: label for label, name in enumerate(splits[0].children)}
+    any_case = {name.casefold(): label for name, label in exact.items()}
+    test_names = splits[-1].children
+    if unknown := [name for name in test_names if name.casefold() not in any_case]:
+        raise ValueError(
+            f"The classes {listed(unknown)} of {splits[-1].name!r} have nothing to train on in "
+            f"{splits[0].name!r}."
         )
-        for folder in root.iterdir()
-        if folder.is_dir()
-    }
-    return {name: files for name, files in classes.items() if files}
+    tested = {name: exact.get(name, any_case[name.casefold()]) for name in test_names}
+    return [exact, tested][: len(splits)]
 
 
-def _open(path: Path, side: int) -> Image.Image | None:
-    """Return the upright 8-bit image, or None if the file is damaged."""
-    try:
-        with Image.open(path) as file:
-            file.draft(None, (side, side))  # A large JPEG then decodes at a fraction of its size.
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, Image.DecompressionBombError):
-        return None
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
-        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype("uint8"))
-    return image
-
-
-def _pixels(path: Path, shape: Shape) -> np.ndarray | None:
-    image = _open(path, max(shape))
-    if image is None:
-        return None
-    if image.has_transparency_data and shape[2] != 4:  # Hidden pixels may hold anything.
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert(MODES[shape[2]]).resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(shape)
-
-
-def _usual_shape(files: list[Path]) -> Shape:
-    images = (_open(path, MAX_SIDE) for path in files[:: math.ceil(len(files) / 100)])
-    sizes = [image.size[::-1] for image in images if image is not None] or [(1, 1)]
-    size = np.median(sizes, axis=0)
-    height, width = np.maximum(size * min(1, MAX_SIDE / size.max()), 8).round().astype(int)
-    return int(height), int(width), 3
-
-
-def _read(classes: dict[str, list[Path]], names: list[str], shape: Shape) -> Split:
-    files = [(path, names.index(name)) for name in classes for path in classes[name]]
-    files.sort(key=lambda item: item[1])
-    with ThreadPoolExecutor() as pool:
-        images = list(pool.map(lambda item: _pixels(item[0], shape), files))
-    if damaged := [str(path) for (path, _), x in zip(files, images, strict=True) if x is None]:
-        warnings.warn(f"Left out {len(damaged)} unreadable images: {damaged[:5]}", stacklevel=2)
-    labels = [label for (_, label), x in zip(files, images, strict=True) if x is not None]
-    if empty := [name for name in classes if names.index(name) not in labels]:
-        raise ValueError(f"The class folders {empty} hold no readable image.")
-    return np.stack([image for image in images if image is not None]), np.array(labels)
-
-
-def read_folders(root: Path, image_shape: Shape | None) -> list[Split]:
-    """Return the one or two splits under `root`. Classes are numbered in order of name."""
-    classes = _classes(root)
-    folders = {name.lower(): root / name for name in classes}
-    splits = [classes]
-    for train in {"train", "training"} & set(folders):
-        tests = [n for n in ("test", "testing", "val", "valid", "validation") if n in folders]
-        labelled = [split for name in tests if (split := _classes(folders[name]))]
-        splits = [_classes(folders[train]), *labelled[:1]]
-    if len(classes) == 1 and len(splits[0]) == 1 and _classes(top := root / min(classes)):
-        return read_folders(top, image_shape)  # An archive's own top folder.
-    # Keras numbers class folders in this order too, so a model's outputs match.
-    names = sorted(splits[0])
+def read_folders(root: Path, shape: Shape | None, sample_rate: int | None) -> Dataset:
+    """Return the one or two splits under `root`."""
+    notes = Notes()
+    tree = scan(root, notes)
+    suffixes = _choose_kind(tree, shape, notes)
+    splits = find_layout(tree.only(suffixes), notes)
+    names = list(splits[0].children)
     if len(names) < 2:
         raise ValueError(
-            f"Expected two or more class folders with images in {root}. Received: {names}. "
-            f"Images end in {', '.join(sorted(SUFFIXES))}."
+            f"Expected two or more class folders with images or WAV files. Received: {names}. "
+            + " ".join([*notes.warnings, *notes.remarks])
         )
-    if unknown := sorted(set(splits[-1]) - set(names)):
-        raise ValueError(f"The test classes {unknown} have no training images in {root}.")
-    if lone := [name for name, files in splits[0].items() if len(files) + len(splits) < 3]:
-        raise ValueError(
-            f"The classes {lone} have one image. Each needs one to train and one to test."
-        )
-    files = [path for split in splits for name in sorted(split) for path in split[name]]
-    shape = image_shape or _usual_shape(files)
-    if len(shape) != 3 or shape[2] not in MODES:
-        raise ValueError(f"A folder gives images of 1, 3 or 4 channels. Received: shape={shape}")
-    if len(files) * math.prod(shape) > MAX_BYTES:
-        raise ValueError(
-            f"{len(files)} images of {shape} pass {MAX_BYTES >> 30} GiB. Use a subset."
-        )
-    arrays = [_read(split, names, shape) for split in splits]
-    if image_shape is None and all((x == x[..., :1]).all() for x, _ in arrays):
-        return [(x[..., :1].copy(), y) for x, y in arrays]
-    return arrays
+    entries = [
+        (path, index, labels[name])
+        for index, (split, labels) in enumerate(zip(splits, _labels(splits), strict=True))
+        for name, folder in split.children.items()
+        for path in folder.all_files
+    ]
+    files = [path for path, _, _ in entries]
+    if suffixes == sounds.SUFFIXES:
+        examples = sounds.read_sounds(files, shape, sample_rate, notes)
+        full_range, stored_range = (-1, 1), None
+    else:
+        examples, stored_range = images.read_images(files, shape, notes)
+        full_range = (0, 255)
+    if damaged := [path for path, x in zip(files, examples, strict=True) if x is None]:
+        notes.warnings.append(f"Left out {len(damaged):,} unreadable files: {listed(damaged)}.")
+    read = [(x, *entry[1:]) for x, entry in zip(examples, entries, strict=True) if x is not None]
+    dtype = np.result_type("uint8", *{x.dtype for x, _, _ in read})
+    arrays = []
+    for index, split in enumerate(splits):
+        y = np.array([label for _, place, label in read if place == index])
+        if len(set(y)) < len(split.children):
+            raise ValueError(
+                f"A class in {split.name!r} holds no readable file. These cannot be read: "
+                f"{listed(damaged)}."
+            )
+        arrays.append((np.stack([x for x, place, _ in read if place == index], dtype=dtype), y))
+    split_names = [f"the folder {split.name!r}" for split in splits]
+    return Dataset(arrays, split_names, dict(enumerate(names)), full_range, notes, stored_range)

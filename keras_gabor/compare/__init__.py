@@ -1,0 +1,1 @@
+"""The `compare` command: does `initialize` help this model on this data?"""
