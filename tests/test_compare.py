@@ -65,11 +65,18 @@ def test_a_trained_model_is_its_own_baseline(fashion, tmp_path, capsys):
     results = json.loads((tmp_path / "results.json").read_text())
     low, high = results["input_range"]
     assert low == -high  # Of the ranges that were tried, the centred ones suit it.
-    accuracy = np.mean(np.argmax(model(low + (high - low) * x_test), axis=1) == y_test)
+    outputs = keras.ops.convert_to_numpy(model(low + (high - low) * x_test))
+    accuracy = np.mean(outputs.argmax(axis=1) == y_test)
     assert results["starts"]["as given"]["curves"]["mean"][0] == pytest.approx(accuracy)
     assert results["starts"]["own initializers"]["gain"]["mean"] < -0.1
     assert "restart=True" in results["sentence"]
     assert "is not certain" in " ".join(capsys.readouterr().out.split())
+    more = ["--restart", "--plans", "he", "--input-range", "-1", "1"]
+    main(["compare", *map(str, files), *QUICK, *more])
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert list(results["starts"]) == ["as given", "he", "head alone", "initialize"]
+    assert results["starts"]["as given"]["curves"]["mean"][0] < 0.3
+    assert "the model from scratch" in results["sentence"]
 
 
 def normalization(white):
