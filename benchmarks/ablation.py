@@ -11,6 +11,12 @@ PLANS = {
     "no_gabors": (DEFAULT.replace(stem=None), ("plain", "waveform_300")),
     "no_calibration": (DEFAULT.replace(calibrate=False), ("plain", "mixer")),
     "no_decorrelation": (DEFAULT.replace(decorrelate=False), ("plain", "waveform_300")),
+    "no_normalized_gain": (
+        DEFAULT.with_steps(
+            steps.CalibrateStem(normalized_gain=1), steps.FitHiddenFilters(normalized_gain=1)
+        ),
+        ("resnet", "mixer"),
+    ),
     "no_hidden_filters": (DEFAULT.replace(num_hidden=0), ("plain", "resnet")),
     "no_hidden_dense": (DEFAULT.without_steps(steps.FitHiddenDense), ("plain",)),
     "no_depthwise": (DEFAULT.without_steps(steps.DrawDepthwise), ("mixer",)),

@@ -195,6 +195,15 @@ def test_a_transformer_with_a_dense_stem_and_an_embedding_of_positions(fashion):
     assert np.einsum("whd,hdw->", values, output) < -1
 
 
+@pytest.mark.parametrize(("has_skip", "deviation"), [(False, 3), (True, 1)])
+def test_a_stem_is_larger_only_if_batch_norm_hides_all_of_it(has_skip, deviation, fashion):
+    images, stem = keras.Input((14, 14, 1)), layers.Conv2D(4, 3)
+    x = stem(images)
+    normalized = layers.BatchNormalization()(x)
+    kg.initialize(keras.Model(images, normalized + x if has_skip else normalized), fashion[0][0])
+    assert value(stem(fashion[0][0])).std() == pytest.approx(deviation, rel=0.03)
+
+
 def test_a_table_of_positions_that_the_author_zeroed_is_kept():
     positions = AddPositions("zeros")
     kg.initialize(stack(layers.Conv2D(8, 2, 2), layers.Reshape((49, 8)), positions))

@@ -54,19 +54,20 @@ class FitHiddenFilters(Step):
         num_layers: How many convolutions to fit.
         noise: The share of each filter that is noise. Without it, a filter and its negative
             could stay tied under a symmetric activation.
+        normalized_gain: As in `CalibrateStem`.
         num_examples: The most examples to measure.
     """
 
     stage = Stage.HIDDEN
     num_layers: int = 3
     noise: float = 0.2
-    deviation: float = 1.0
+    normalized_gain: float = 3.0
     num_examples: int = 1000
 
     def __post_init__(self) -> None:
         check_count("num_layers", self.num_layers, low=0)
         check_number("noise", self.noise, 0)
-        check_number("deviation", self.deviation, 0, above=True)
+        check_number("normalized_gain", self.normalized_gain, 0, above=True)
         check_count("num_examples", self.num_examples)
 
     def apply(self, draft: Draft) -> None:
@@ -127,10 +128,8 @@ class FitHiddenFilters(Step):
         kernel[:, : chosen.shape[1]] += chosen / np.sqrt(np.mean(chosen**2))
 
         deviation = np.sqrt(np.sum(kernel * (total @ kernel), axis=0).mean())
-        input_deviation = max(1.0, np.sqrt(np.diag(total).mean()))
-        draft.set_kernel(
-            slot, kernel * self.deviation * output_deviation(draft) * input_deviation / deviation
-        )
+        wanted = output_deviation(draft, slot, np.sqrt(np.diag(total).mean()), self.normalized_gain)
+        draft.set_kernel(slot, kernel * wanted / deviation)
         kernel = draft.kernel(slot)
         is_centred = np.arange(count) >= num_passed
         draft.set_bias(slot, -patches.mean(axis=0) @ kernel * is_centred)

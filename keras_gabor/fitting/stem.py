@@ -11,6 +11,8 @@ from keras_gabor.fitting.patches import covariance
 from keras_gabor.graph.slots import Slot
 from keras_gabor.priors.gabor.prior import GaborPrior
 
+PLENTY = 8000  # Examples. On fewer, the features are made smaller, down to the next constant.
+MIN_DEVIATION = 0.4
 MAX_RESPONSES = 50_000
 MAX_RESPONSE_VALUES = 2**23
 
@@ -23,19 +25,21 @@ class CalibrateStem(Step):
         decorrelate: Whether to also mix the filters, as little as will make their outputs differ.
         floor: Decorrelation adds this share of the mean eigenvalue to each, so that it does not
             amplify the directions in which the filters nearly agree.
+        normalized_gain: How many times larger the filters are where batch norm follows. That
+            changes no output, but they then learn more slowly, and so outlast the first steps.
         num_examples: The most examples to measure.
     """
 
     stage = Stage.STEM
     decorrelate: bool = True
     floor: float = 0.05
-    deviation: float = 1.0
+    normalized_gain: float = 3.0
     num_examples: int = 500
 
     def __post_init__(self) -> None:
         check_choice("decorrelate", self.decorrelate, [True, False])
         check_number("floor", self.floor, 0, above=True)
-        check_number("deviation", self.deviation, 0, above=True)
+        check_number("normalized_gain", self.normalized_gain, 0, above=True)
         check_count("num_examples", self.num_examples)
 
     def apply(self, draft: Draft) -> None:
@@ -72,8 +76,7 @@ class CalibrateStem(Step):
         mixing = np.diag(gains)
         if self.decorrelate and slot.is_plain:
             mixing = mixing @ self._whitening(covariance(responses * gains.astype("float32")))
-        # Tiny weights would not survive the optimizer's first steps, so raw pixels stay large.
-        mixing *= self.deviation * max(1.0, input_deviation) * output_deviation(draft)
+        mixing *= output_deviation(draft, slot, input_deviation, self.normalized_gain)
         draft.set_kernel(slot, kernel @ mixing)
         means = responses.mean(axis=0, dtype="float64") @ mixing
         if draft.is_constrained(slot.kernel):
@@ -93,8 +96,12 @@ class CalibrateStem(Step):
         return mixing / np.sqrt(np.maximum(variances, 0.1 * variances.mean()))
 
 
-def output_deviation(draft: Draft) -> float:
-    """Small features make a large head, which an optimizer's fixed steps overfit more slowly."""
-    if not draft.tasks or draft.sample is None:
-        return 1.0
-    return float(np.clip(np.sqrt(draft.sample.counts.sum() / 8000), 0.4, 1))
+def output_deviation(draft: Draft, slot: Slot, input_deviation: float, gain: float) -> float:
+    """The deviation that a fitted convolution's outputs should have."""
+    assert draft.sample is not None
+    # Tiny weights would not survive the optimizer's first steps, so raw pixels stay large.
+    deviation = max(1.0, input_deviation)
+    if draft.tasks:
+        # Small features make a large head, which an optimizer's fixed steps overfit more slowly.
+        deviation *= np.clip(np.sqrt(draft.sample.counts.sum() / PLENTY), MIN_DEVIATION, 1)
+    return float(deviation * (gain if draft.structure.is_normalized(slot) else 1))

@@ -116,6 +116,22 @@ class Structure(Kernels):
         before = [*quiet.inputs.values(), *quiet.outputs]
         return not all(map(same, before, [*noisy.inputs.values(), *noisy.outputs]))
 
+    @functools.cached_property
+    def _without_batch_norms(self) -> Any:
+        return self.tracer(silenced=self.batch_norms)
+
+    def is_normalized(self, slot: Slot) -> bool:
+        """Whether all of a layer's output goes through batch norm, which hides its scale."""
+        if not self.batch_norms:
+            return False
+        traces = (
+            self._without_batch_norms,
+            self.tracer([id(slot.caller)], silenced=self.batch_norms),
+        )
+        keys = set(self.trace.inputs) - set(map(id, self.batch_norms))
+        before, after = ([*(trace.inputs[key] for key in keys), *trace.outputs] for trace in traces)
+        return all(map(same, before, after))
+
     def unflattened(self, slot: Slot | None, size: int) -> Shape:
         """The shape of a layer's `size` inputs, or else the model's outputs, before Flatten."""
         shape = self.trace.flattened.get(id(slot.caller) if slot else None, ())

@@ -70,6 +70,7 @@ class Tracer:
         given: Mapping[int, np.ndarray] | None = None,
         *,
         skipped: Iterable[Any] = (),
+        silenced: Iterable[Any] = (),
         training: bool = False,
     ) -> Trace:
         """Run the model. Each kernel layer outputs noise, which is the same in every run.
@@ -78,6 +79,7 @@ class Tracer:
             changed: The layers that output other noise.
             given: A value for each output channel of some layers, in place of noise.
             skipped: Layers that should pass their inputs on.
+            silenced: Layers that should output zeros.
             training: Whether to run as in training, but for batch norm.
         """
         trace, changed, given = Trace(), set(changed), given or {}
@@ -122,6 +124,7 @@ class Tracer:
             return outputs
 
         hooks = [(layer, lambda layer, call, inputs, **kwargs: inputs) for layer in skipped]
+        hooks += [(layer, lambda layer, call, inputs, **kwargs: 0 * inputs) for layer in silenced]
         hooks += [(layer, hook) for layer in self._leaves]
         with keras.StatelessScope():
             outputs = eager(run)(self._model, self._example, hooks, noise=training)
