@@ -7,8 +7,6 @@ import keras
 import keras_hub
 import numpy as np
 from sklearn.linear_model import LogisticRegressionCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import keras_gabor as kg
 from benchmarks.harness import Harness, Split, per_class, summary, table
@@ -36,7 +34,6 @@ def dino() -> keras.Model:
     x = keras.layers.Normalization(mean=[0.485, 0.456, 0.406], variance=[0.0524, 0.05, 0.0506])(x)
     tokens = backbone({"images": x})
     model = keras.Model(images, keras.layers.Dense(NUM_CLASSES)(tokens[:, 0]))
-    model.__dict__["backbone"] = backbone
     return model
 
 
@@ -67,31 +64,31 @@ def features_of(model: keras.Model, x: np.ndarray) -> np.ndarray:
 def frozen(network: str, train: Split, test: Split, count: int) -> dict[str, list[float]]:
     """Three ways to a head on a frozen backbone. Their times all include the features'."""
     model = NETWORKS[network]()
-    model.backbone.trainable = False
+    for layer in model.layers[:-1]:
+        layer.trainable = False
     head, test_features = model.layers[-1], features_of(model, test[0])
+    model.predict(test[0][:57], verbose=0)  # Traces it for whole batches and for a last one.
     results: dict[str, list[float]] = {}
     for seed in SEEDS if count < 500 else [0]:  # 500 a class is nearly all that there are.
         x, y = per_class(train, count, seed)
         _, our_time = timed(kg.initialize, model, x, y, seed=seed)
         features, pass_time = timed(features_of, model, x)
-        logistic = make_pipeline(StandardScaler(), LogisticRegressionCV(max_iter=1000))
+        logistic = LogisticRegressionCV(max_iter=1000)
         _, logistic_time = timed(logistic.fit, features, y)
         # Adam on stored features ends where `fit` on the images would, but saves 19 passes here.
         keras.utils.set_random_seed(seed)
         top = keras.Sequential([keras.Input(features.shape[1:]), keras.layers.Dense(NUM_CLASSES)])
         compile_for(top, 1e-3)
         _, adam_time = timed(top.fit, features, y, epochs=20, verbose=0)
-        predictor = keras.Model(model.input, model.layers[-1].input)
-        inputs = model.preprocessor(x) if hasattr(model, "preprocessor") else x
-        predictor.predict(inputs[:32], verbose=0)
-        _, warm_time = timed(predictor.predict, inputs, verbose=0)
+        _, warm_time = timed(model.predict, x[:128], verbose=0)
+        epoch_time = warm_time * len(x) / len(x[:128])
         kernel, bias = head.get_weights()
         for name, value in {
             "ours": np.mean((test_features @ kernel + bias).argmax(axis=1) == test[1]),
             "logistic": logistic.score(test_features, test[1]),
             "adam": accuracy(top, (test_features, test[1])),
             "over_logistic": our_time / (pass_time + logistic_time),
-            "over_adam": our_time / (pass_time + adam_time + 19 * warm_time),
+            "over_adam": our_time / (pass_time + adam_time + 19 * epoch_time),
             "over_predict": our_time / pass_time,
         }.items():
             results.setdefault(name, []).append(float(value))

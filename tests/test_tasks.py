@@ -138,6 +138,29 @@ def test_masked_time_steps_are_left_out():
     assert_same([value(model(x))[:, :6]], [y[:, :6]], 0.05)
 
 
+def test_a_head_beside_a_skip_learns_only_the_difference():
+    inputs = keras.Input((6,))
+    model = keras.Model(inputs, inputs[:, :3] + layers.Dense(3)(inputs))
+    kg.initialize(model, X, LOGITS)
+    assert_same([model(X)], [LOGITS], 0.05)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "action"),
+    [(layers.GlobalAveragePooling1D, "fitted"), (layers.GlobalMaxPooling1D, "drawn")],
+)
+def test_a_pooled_head_is_fitted_only_under_a_mean(pooling, action):
+    model = stack(layers.Dense(3, name="head"), pooling(), shape=(10, 6))
+    start = kg.initialize(model, X.reshape(200, 10, 6), LOGITS.reshape(200, 10, 3).mean(axis=1))
+    assert start.layers["head"].action == action
+
+
+def test_a_loss_of_your_own_may_take_any_targets():
+    model = linear(layers.Dense(2))
+    model.compile("adam", lambda y, output: output[:, 1] + (y - output[:, 0]) ** 2)
+    assert "No head was fitted" in str(kg.initialize(model, X, LOGITS[:, 0]))
+
+
 def test_from_data_reaches_regression_and_pixels(scenes):
     counts = np.round(10 * LOGITS[:, 0])
     head = kg.FeatureSpecificInitializer.from_data(linear(layers.Identity()), X, counts, loss="mse")

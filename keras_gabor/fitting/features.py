@@ -14,7 +14,7 @@ from keras_gabor.fitting.rows import Noise, NoSignal, Rows, target_matrix
 from keras_gabor.graph.slots import Slot
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.sampling import Sample
-from keras_gabor.inputs.tasks import Task
+from keras_gabor.inputs.tasks import Task, arranged
 
 MAX_POSITIONS = 60_000
 MAX_POSITION_VALUES = 2**24
@@ -39,8 +39,10 @@ class _Collector:
         self._features = np.empty((0, 0), "float32")
         self._count = 0
 
-    def add(self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: np.ndarray) -> None:
+    def add(self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: Any, skip: Any) -> None:
         targets, weights = self._task.read(batch)
+        if self._task.output.has_skip and self._task.family == "regression":
+            targets = targets - arranged(self._task.output, skip)
         weights = weights * (mask.reshape(weights.shape) if mask.size == weights.size else 1)
         weights[len(np.unique(rows)) :] = 0  # Repeats that only fill the batch.
         patches = Patches(self._slot and self._slot.layer, maps)
@@ -114,9 +116,10 @@ def _collect(
     parts = np.array_split(np.arange(len(sample)), len(modes))
     for part, batch_norms in zip(parts, modes, strict=True):
         function = inputs_of(draft, [target.slot for target in targets], batch_norms, noise)
-        for rows, batch, (inputs, masks) in measure(draft, sample.examples[part], function):
+        for rows, batch, (inputs, masks, skips) in measure(draft, sample.examples[part], function):
             for collector, target, maps in zip(collectors, targets, inputs, strict=True):
-                collector.add(part[rows], batch, maps, masks[target.task.index])
+                index = target.task.index
+                collector.add(part[rows], batch, maps, masks[index], skips[index])
     return collectors
 
 

@@ -95,8 +95,12 @@ class FitHead(Step):
             return
         tail = task.output.tail
         assert tail is not None
-        if not tail.keeps_order:
-            raise NoSignal("What follows it is not a link, a scaling or a rising activation.")
+        if not tail.keeps_order or task.output.pools_unevenly:
+            raise NoSignal("It is followed by more than a link, a scaling, a mean or a resizing.")
+        if task.output.has_skip:
+            if (tail.link, task.family) != ("linear", "regression"):
+                raise NoSignal("The input also reaches the output by another path.")
+            tail = dataclasses.replace(tail, offset=0 * tail.offset)  # The rows allow for it.
         if tail.link == "other" and task.family == "regression":
             rows = dataclasses.replace(rows, targets=tail.invert(rows.targets))
         test_features = rows.features[:NUM_TEST_ROWS].reshape(-1, slot.fan_in).copy()

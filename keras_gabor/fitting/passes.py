@@ -57,24 +57,29 @@ def measure(
 def inputs_of(
     draft: Draft, slots: Sequence[Slot | None], batch_norms: Sequence[Any], noise: bool = False
 ) -> Callable[[Any], Any]:
-    """Return a function for `measure`: the inputs of some heads, and each output's mask.
+    """Return a function for `measure`: some layers' inputs, and the outputs' masks and values.
 
-    For a slot of None it gives the model's output. All have their channels last.
+    For a slot of None it gives the model's output. All inputs have their channels last. A head
+    that the input skips past outputs zeros, so that the values are what the skip alone gives.
     """
+
+    skipped = [t.output.head.layer for t in draft.tasks if t.output.head and t.output.has_skip]
 
     def function(x: Any) -> Any:
         found = {}
 
         def keep(layer: Any, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
             found[id(layer)] = channels_last(layer, inputs)
-            return call(inputs, **kwargs)
+            outputs = call(inputs, **kwargs)
+            return 0 * outputs if layer in skipped else outputs
 
         hooks = [(slot.layer, keep) for slot in slots if slot]
         model = draft.structure.model
         outputs = tree.flatten(run(model, x, hooks, batch_norms=batch_norms, noise=noise))
         masks = [getattr(output, "_keras_mask", None) for output in outputs]
         masks = [ops.ones(()) if mask is None else ops.cast(mask, "float32") for mask in masks]
-        return [widen(found[id(slot.layer)] if slot else outputs[0]) for slot in slots], masks
+        inputs = [widen(found[id(slot.layer)] if slot else outputs[0]) for slot in slots]
+        return inputs, masks, [widen(output) if skipped else ops.zeros(()) for output in outputs]
 
     return function
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_gabor.backend import Shape, Tensor, widen
+from keras_gabor.backend import Shape, Tensor, dtype_of, widen
 from keras_gabor.graph.hooks import Hooks, linear_call
 from keras_gabor.graph.kinds import is_channels_first
 from keras_gabor.graph.slots import Kernels, Slot
@@ -37,6 +37,8 @@ class Output:
         head: The layer that alone leads to it, if there is one.
         tail: What follows that layer.
         norms: The batch norm layers in the tail, which `tail` leaves out.
+        has_skip: Whether the model's input reaches it past every kernel, as in a denoiser.
+        pools_unevenly: Whether the tail pools the head's positions by other than their mean.
     """
 
     name: str
@@ -47,6 +49,8 @@ class Output:
     head: Slot | None = None
     tail: Tail | None = None
     norms: tuple[Any, ...] = ()
+    has_skip: bool = False
+    pools_unevenly: bool = False
 
 
 def _made_up_example(model: Any) -> Any:
@@ -240,13 +244,32 @@ class Structure(Kernels):
 
         def respond(channels: np.ndarray) -> np.ndarray:
             trace = self.tracer(given={id(head.caller): channels}, skipped=norms)
-            return arrange(trace.outputs[index]).reshape(-1, len(channels)).mean(axis=0)
+            return arrange(trace.outputs[index]).reshape(-1, head.shape[-1]).mean(axis=0)
 
         tail = measure_tail(respond, head.shape[-1])
         link = {"other": "linear", "log_softmax": "linear"}.get(tail.link, tail.link)
         if tail.link == "other" and output.link == "softmax":
             link = "softmax"
-        return dataclasses.replace(output, link=link, head=head, tail=tail, norms=norms)
+        output = dataclasses.replace(output, link=link, head=head, tail=tail, norms=norms)
+        has_skip = not same(self.trace.outputs[index], self._with_another_input.outputs[index])
+        shape = self.tracer.output_shapes[id(head.caller)]
+        pools_unevenly = False
+        if math.prod(shape) > math.prod(output.shape) == output.shape[-1]:
+            # Values whose mean is zero in each channel change nothing under an average.
+            ripple = np.random.default_rng(0).standard_normal(shape)
+            channels = 1 if is_channels_first(head.layer) else len(shape) - 1
+            ripple -= ripple.mean(tuple(np.delete(range(len(shape)), channels)), keepdims=True)
+            flat = respond(np.zeros(output.shape[-1]))
+            pools_unevenly = not np.allclose(respond(ripple), flat, rtol=0.02, atol=0.02)
+        return dataclasses.replace(output, has_skip=has_skip, pools_unevenly=pools_unevenly)
+
+    @functools.cached_property
+    def _with_another_input(self) -> Any:
+        def shifted(part: Tensor) -> Tensor:
+            # Zeros stay, since they may be a mask.
+            return part * 0.7 if "float" in dtype_of(part) else part
+
+        return self.tracer(example=tree.map_structure(shifted, self.example))
 
     def _norms_after(self, head: Slot) -> tuple[Any, ...]:
         order = list(self.trace.inputs)

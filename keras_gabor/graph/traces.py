@@ -72,24 +72,30 @@ class Tracer:
         skipped: Iterable[Any] = (),
         silenced: Iterable[Any] = (),
         training: bool = False,
+        example: Any = None,
     ) -> Trace:
         """Run the model. Each kernel layer outputs noise, which is the same in every run.
 
         Args:
             changed: The layers that output other noise.
-            given: A value for each output channel of some layers, in place of noise.
+            given: Values in place of some layers' noise: one for each channel, or all of them.
             skipped: Layers that should pass their inputs on.
             silenced: Layers that should output zeros.
             training: Whether to run as in training, but for batch norm.
+            example: Another input of the same shape, in place of the tracer's own.
         """
         trace, changed, given = Trace(), set(changed), given or {}
+
+        example = self._example if example is None else example
 
         def stand_in(layer: Any, output: Tensor) -> Tensor:
             shape = tuple(output.shape)
             self.output_shapes[id(layer)] = shape
             if id(layer) in given:
-                trailing = len(shape) - 2 if is_channels_first(layer) else 0
-                values = np.broadcast_to(given[id(layer)].reshape(-1, *[1] * trailing), shape)
+                values = given[id(layer)]
+                if is_channels_first(layer) and values.ndim == 1:
+                    values = values.reshape(-1, *[1] * (len(shape) - 2))
+                values = np.broadcast_to(values, shape)
             else:
                 seed = (list(trace.inputs).index(id(layer)), id(layer) in changed)
                 # Mostly positive, so that it passes through a ReLU.
@@ -127,7 +133,7 @@ class Tracer:
         hooks += [(layer, lambda layer, call, inputs, **kwargs: 0 * inputs) for layer in silenced]
         hooks += [(layer, hook) for layer in self._leaves]
         with keras.StatelessScope():
-            outputs = eager(run)(self._model, self._example, hooks, noise=training)
+            outputs = eager(run)(self._model, example, hooks, noise=training)
         if self._leaves and not trace.input_shapes:
             raise RuntimeError(
                 f"No hook fired on the layers of {self._model.name!r}, so it cannot be read. "

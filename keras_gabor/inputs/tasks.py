@@ -107,7 +107,7 @@ class Task:
 
         Class indices have the weights' shape. Other targets add an axis for the channels.
         """
-        targets = _arranged(self.output, select(batch.y, self.outputs, self.index, "y"))
+        targets = arranged(self.output, select(batch.y, self.outputs, self.index, "y"))
         positions = targets.shape[:-1]
         weights = np.ones(positions, "float32")
         given = select(batch.weight, self.outputs, self.index, "sample_weight")
@@ -148,7 +148,7 @@ class Task:
         return np.where(weights.ravel() > 0, labels, max(self.width, 2))
 
 
-def _arranged(output: Output, targets: Any) -> np.ndarray:
+def arranged(output: Output, targets: Any) -> np.ndarray:
     """Give the targets the output's rank, with channels last. Class indices have one channel."""
     targets = as_numbers(targets)
     rank = len(output.shape) + 1
@@ -168,12 +168,23 @@ def _family_of_targets(link: str, targets: np.ndarray) -> str:
 
 
 def find_task(outputs: Sequence[Output], index: int, batch: Batch, loss: Any = None) -> Task | None:
-    """Return the task of one output, or None if it has no targets. `loss` is as compiled."""
+    """Return the task of one output, or None if it has none to read. `loss` is as compiled."""
     output, targets = outputs[index], select(batch.y, outputs, index, "y")
     own_loss = select(loss, outputs, index, "loss")
     if targets is None or (own_loss is None and loss is not None):
         return None
-    targets = _arranged(output, targets)
+    try:
+        task = _task(outputs, index, arranged(output, targets), own_loss)
+        task.read(batch)
+    except ValueError:
+        if own_loss is not None and family_of_loss(own_loss) is None:
+            return None  # A loss that we do not know may take targets of any form.
+        raise
+    return task
+
+
+def _task(outputs: Sequence[Output], index: int, targets: np.ndarray, own_loss: Any) -> Task:
+    output = outputs[index]
     width = output.shape[-1]
     if targets.shape[1:-1] != output.shape[:-1] or targets.shape[-1] not in (1, width):
         raise ValueError(

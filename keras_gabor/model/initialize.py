@@ -71,7 +71,7 @@ def _remarks(draft: Draft, plan: Plan, data: Data | None, stem: Any, head: Any) 
     remarks = []
     if plan.stem is not None and stem is not False and not draft.structure.stems(stem):
         remarks.append(
-            "No stem was found: no kernel wider than 1×1 reads the input. Name one with `stem=`."
+            "No stem was found: no free kernel wider than 1×1 reads the input. See `stem=`."
         )
     if draft.sample is None:
         return remarks + ["No data was given, so nothing was fitted."] * (data is None)
