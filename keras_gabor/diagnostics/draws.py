@@ -14,9 +14,10 @@ from keras import ops
 
 from keras_gabor.backend import Tensor, compiled
 from keras_gabor.checks import check_count
+from keras_gabor.graph.flow import MAX_BATCH_SIZE, MIN_BATCH_SIZE
 from keras_gabor.graph.hooks import run
 from keras_gabor.graph.slots import check_built
-from keras_gabor.graph.structure import MAX_BATCH_SIZE, MIN_BATCH_SIZE, Structure
+from keras_gabor.graph.structure import Structure
 from keras_gabor.inputs.batches import Data, as_tensors
 from keras_gabor.inputs.examples import Examples, read_first
 from keras_gabor.inputs.labels import read_labels

@@ -39,14 +39,18 @@ class Balance(Step):
             a rate of 0.2, with a momentum of 0.9.
         stem_weight: How many times over the stem's curvature counts. Its filters are the best
             part of the start, and the slowest to learn again.
+        dense_margin: How many times lower the bound is for a chain that has a hidden Dense layer.
+            Its fitted units move as one, so its curvature soars in the first steps.
     """
 
     stage = Stage.WHOLE
     curvature: float = 10.0
     stem_weight: float = 8.0
+    dense_margin: float = 10.0
 
     def __post_init__(self) -> None:
         check_number("curvature", self.curvature, 0, above=True)
+        check_number("dense_margin", self.dense_margin, 0, above=True)
         check_number("stem_weight", self.stem_weight, 0, above=True)
 
     def apply(self, draft: Draft) -> None:
@@ -69,7 +73,8 @@ class Balance(Step):
         totals = np.array([sum(curvatures[key] for key in _weights_of(group)) for group in groups])
         if below == _weights_of(chain) and totals.min() > 0:
             totals[0] *= self.stem_weight if chain[0] in draft.stems else 1
-            factors = self._factors(totals)
+            has_dense = any(s.kind.name == "dense" and s not in draft.stems for s in chain)
+            factors = _factors(totals, self.curvature / (self.dense_margin if has_dense else 1))
             if _rescale_chain(draft, chain, factors[:-1], heads, features, x):
                 _rescale_heads(draft, heads, features, factors[-1], math.prod(factors))
                 return
@@ -82,11 +87,12 @@ class Balance(Step):
             temperature = min(math.sqrt(allowed / total), 1.0)
             _rescale_heads(draft, heads, features, temperature, temperature)
 
-    def _factors(self, curvatures: np.ndarray) -> np.ndarray:
-        """Return each layer's factor. A layer's curvature goes as the others' product squared."""
-        count, level = len(curvatures), np.exp(np.log(curvatures).mean())
-        shrinkage = min(1.0, self.curvature / (count * level)) ** (1 / (2 * count - 2))
-        return np.sqrt(curvatures / level) * shrinkage
+
+def _factors(curvatures: np.ndarray, bound: float) -> np.ndarray:
+    """Return each layer's factor. A layer's curvature goes as the others' product squared."""
+    count, level = len(curvatures), np.exp(np.log(curvatures).mean())
+    shrinkage = min(1.0, bound / (count * level)) ** (1 / (2 * count - 2))
+    return np.sqrt(curvatures / level) * shrinkage
 
 
 def _weights_of(slots: list[Slot]) -> set[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from keras_gabor.checks import check_choice, check_count, check_number, invalid
 from keras_gabor.fitting.ridge import Ridge, Solution
 from keras_gabor.fitting.rows import Noise, Rows, target_matrix
-from keras_gabor.graph.structure import Output
+from keras_gabor.graph.outputs import Output
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.labels import as_numbers, check_finite_targets, class_indices
 from keras_gabor.inputs.tasks import Task, family_of_loss, find_task

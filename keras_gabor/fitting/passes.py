@@ -11,9 +11,9 @@ from keras import ops, tree
 
 from keras_gabor.backend import Tensor, compiled, eager, to_numpy, widen
 from keras_gabor.fitting.draft import Draft
+from keras_gabor.graph.flow import MAX_BATCH_ACTIVATIONS, MAX_BATCH_SIZE
 from keras_gabor.graph.hooks import channels_last, linear_call, run
 from keras_gabor.graph.slots import Slot
-from keras_gabor.graph.structure import MAX_BATCH_ACTIVATIONS, MAX_BATCH_SIZE
 from keras_gabor.inputs.batches import Batch, as_tensors
 from keras_gabor.inputs.examples import Examples
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_gabor.graph.structure import Output
+from keras_gabor.graph.outputs import Output
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.labels import as_numbers, check_finite_targets, class_indices, sums_to_one
 

@@ -1,10 +1,13 @@
 """Making a start without changing the model: what to keep, what to draw, and the steps."""
 
+from typing import Any
+
 import numpy as np
 
 from keras_gabor.fitting.draft import Draft
 from keras_gabor.graph.freshness import State, layer_states
 from keras_gabor.graph.initializers import constant_start, has_default_start, own_start
+from keras_gabor.graph.kinds import kind_of
 from keras_gabor.graph.slots import Kernels, Slot, own_weights
 from keras_gabor.initializers import FeatureSpecificInitializer, PriorInitializer
 from keras_gabor.model.assignment import find_stems, mapped_priors, own_prior, stem_prior
@@ -32,55 +35,60 @@ def _start_bias(draft: Draft, slot: Slot, prior: Prior) -> None:
         draft.assign(slot.bias, start, is_ours=False)
 
 
-def _is_trainable(layer: object) -> bool:
-    """False if frozen, quantized or under LoRA, or if it has only statistics."""
-    weights = own_weights(layer)
-    is_adapted = getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None)
-    has_statistics = hasattr(layer, "moving_mean") and layer.trainable  # type: ignore[attr-defined]
-    return not is_adapted and (has_statistics or any(weight.trainable for weight in weights))
+def _is_trainable(layer: Any) -> bool:
+    """False if frozen, quantized or under LoRA, or if it holds only what `adapt` computed."""
+    if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
+        return False
+    if kind_of(layer).name == "batch_norm":  # It may have neither a gamma nor a beta.
+        return layer.trainable
+    return any(weight.trainable for weight in own_weights(layer))
+
+
+def _is_drawn_whole(slot: Slot) -> bool:
+    """Whether a plan gives every weight of the slot's layer a new value."""
+    has_known_bias = slot.bias is None or constant_start(slot.owner, slot.bias) is not None
+    return slot.owner is slot.layer and own_prior(slot) is not None and has_known_bias
+
+
+def _reset(draft: Draft, layer: Any) -> None:
+    """Take a layer back to what its own initializers give."""
+    starts = own_start(layer, int(draft.random.integers(2**31)))
+    if starts is None:
+        draft.note(layer, "kept", "it cannot be built again from its config")
+        return
+    for weight, start in zip(own_weights(layer), starts, strict=True):
+        draft.assign(weight, start, is_ours=False)
+    draft.fresh.add(id(layer))
+    draft.note(layer, "drawn", "from its own initializers")
 
 
 def _choose_layers(draft: Draft, restart: bool | None) -> None:
-    """Decide which layers may change, and take them back to their own initializers."""
+    """Decide which layers may change, and clear them of any earlier start or training."""
     states = layer_states(draft.kernels)
-    layers = [layer for layer in draft.kernels.layers.values() if id(layer) in states]
-    trainable = list(filter(_is_trainable, layers))
     slots = [slot for slot in draft.kernels.slots.values() if slot.trainable]
     is_all_trained = all(states[id(slot.owner)] is State.TRAINED for slot in slots)
-    if slots and is_all_trained and restart is False:
+    if is_all_trained and restart is False and State.TRAINED in states.values():
         raise ValueError(
-            "Nothing in this model is fresh: every trainable kernel holds trained or loaded "
-            "weights, which `initialize` keeps. Add a new head, or pass `restart=True` to draw "
-            "them all again."
+            "Nothing in this model is fresh: every kernel holds trained or loaded weights, which "
+            "`initialize` keeps. Add a new head, or pass `restart=True` to draw them all again."
         )
     restart = is_all_trained if restart is None else restart
-    # These are about to be drawn, kernel and bias, so they need no other new start.
-    drawn = {
-        id(s.owner) for s in slots if s.owner is s.layer and own_prior(s) and _is_plain_bias(s)
-    }
-    for layer in layers:
+    in_part = {id(slot.owner) for slot in slots if not _is_drawn_whole(slot)}
+    drawn_whole = {id(slot.owner) for slot in slots} - in_part
+    for layer in filter(own_weights, draft.kernels.layers.values()):
         state = states[id(layer)]
-        if layer not in trainable:
+        if not _is_trainable(layer):
             draft.note(layer, "kept", "it does not train")
         elif state is State.TRAINED and not restart:
             draft.note(layer, "kept", state.value)
-        elif state is State.FRESH or id(layer) in drawn:
+        elif state is State.FRESH or id(layer) in drawn_whole:
             draft.fresh.add(id(layer))
             draft.note(layer, "kept", "its own start")
-        elif (starts := own_start(layer, int(draft.random.integers(2**31)))) is not None:
-            for weight, start in zip(own_weights(layer), starts, strict=True):
-                draft.assign(weight, start, is_ours=False)
-            draft.fresh.add(id(layer))
-            draft.note(layer, "drawn", "from its own initializers")
         else:
-            draft.note(layer, "kept", "it cannot be built again from its config")
+            _reset(draft, layer)
 
 
-def _is_plain_bias(slot: Slot) -> bool:
-    return slot.bias is None or constant_start(slot.owner, slot.bias) is not None
-
-
-def _plan_priors(draft: Draft, plan: Plan, stem: object) -> None:
+def _plan_priors(draft: Draft, plan: Plan, stem: Any) -> None:
     for slot in draft.kernels.slots.values():
         if not slot.trainable or id(slot.owner) not in draft.fresh:
             if note := draft.notes.get(draft.name_of(slot.owner)):
@@ -103,7 +111,7 @@ def choose_priors(
     priors: Priors,
     random: np.random.Generator,
     restart: bool | None = None,
-    stem: object = None,
+    stem: Any = None,
 ) -> Draft:
     """Return a draft that has its priors and its biases, but no kernels yet.
 
