@@ -99,6 +99,7 @@ def test_bfloat16_batches(cnn, fashion):
     assert accuracy(cnn, *fashion[1]) > 0.65
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # `warns` would pass on PyTorch's.
 def test_a_generator_is_never_emptied_or_closed_in_silence(cnn, fashion):
     with pytest.warns(UserWarning, match="now empty"):
         kg.initialize(cnn, (batch for batch in [fashion[0]]))

@@ -56,6 +56,20 @@ def training_loop(model: keras.Model) -> Callable[..., None]:
     return stateless
 
 
+def _copy(variable: keras.Variable, index: int) -> keras.Variable:
+    # It keeps its name, by which an optimizer may exclude it, and needs a path of its own.
+    with keras.name_scope(f"copy_{index}"):
+        copy = keras.Variable(
+            ops.convert_to_numpy(variable),
+            dtype=variable.dtype,
+            trainable=variable.trainable,
+            autocast=False,
+            name=variable.name,
+        )
+    copy.regularizer, copy.constraint = variable.regularizer, variable.constraint
+    return copy
+
+
 class Twin(keras.Model):
     """Runs a model's layers on variables of its own, so that training it leaves the model alone.
 
@@ -69,8 +83,7 @@ class Twin(keras.Model):
     def __init__(self, structure: Structure, on_logits: bool) -> None:
         super().__init__(autocast=False, name="twin")
         originals = structure.model.variables
-        self.copies = [self._copy(variable) for variable in originals]
-        self.built = True
+        self.copies = [_copy(variable, index) for index, variable in enumerate(originals)]
 
         # In a closure, or Keras would take the model's variables for ours too.
         def forward(values: list[Tensor], x: Any, training: bool) -> tuple[Any, Any, Any]:
@@ -86,17 +99,10 @@ class Twin(keras.Model):
             return outputs, [None if new is old else new for old, new in after], scope.losses
 
         self._forward = forward
+        self.build(None)
 
-    def _copy(self, variable: keras.Variable) -> keras.Variable:
-        copy = keras.Variable(
-            ops.convert_to_numpy(variable),
-            dtype=variable.dtype,
-            trainable=variable.trainable,
-            autocast=False,
-            name=variable.name,
-        )
-        copy.regularizer, copy.constraint = variable.regularizer, variable.constraint
-        return copy
+    def build(self, input_shape: Any) -> None:
+        """There is nothing to make, but only this call shows PyTorch the variables."""
 
     def call(self, x: Any, training: bool = False) -> Any:
         outputs, updates, losses = self._forward(list(map(tensor_of, self.copies)), x, training)

@@ -18,7 +18,9 @@ from keras_gabor.inputs.tasks import Task, arranged
 
 MAX_POSITIONS = 60_000
 MAX_POSITION_VALUES = 2**24
-NUM_NOISY_EXAMPLES = 256
+# Noise is measured on an eighth of the sample, or on more where that costs next to nothing.
+MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES = 16, 512
+CHEAP_ACTIVATIONS = 2**23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +143,8 @@ def collect_rows(
     results = [c.rows(sample) for c in _collect(draft, targets, sample, modes, noise=False)]
     noises: list[Noise | None] = [None] * len(targets)
     if structure.has_noise:
-        few = sample.balanced(min(NUM_NOISY_EXAMPLES, max(len(sample) // 8, 32)))
+        count = max(len(sample) // 8, CHEAP_ACTIVATIONS // structure.activation_size)
+        few = sample.balanced(np.clip(count, MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES))
         clean, noisy = (_collect(draft, targets, few, modes[:1], noise) for noise in (False, True))
         noises = [
             None
