@@ -1,145 +1,148 @@
-"""Does a structured prior give a better posterior? And the borch tutorial's CIFAR-10 exercise."""
+"""How good are the default posteriors, and does the evidence prefer the structured prior?"""
 
-import warnings
+import tempfile
+import time
+from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
-from keras import layers
-from scipy import special
+from scipy import optimize, special, stats
 
 import keras_gabor as kg
-from benchmarks.harness import Harness, Split, per_class, summary, table
-from benchmarks.networks import CIFAR
-from benchmarks.trainer import HeldThenLinear, train
+from benchmarks import trained
+from benchmarks.harness import Harness, summary, table
+from benchmarks.trained import CAUTIOUS_RECIPES, RECIPES, SEEDS, UNFAMILIAR, Splits
 
-METRICS = {"log_likelihood": (1, 3), "accuracy": (100, 1), "calibration_error": (100, 1)}
-NUM_STEPS = 10_000
-
-
-def sampled(harness: Harness, name: str, count: int, priors: str, seed: int) -> dict[str, Any]:
-    """HMC on the paper's CNN. Neither plan sees the data, so only the stem's prior differs."""
-    data, (x, y) = harness.data(name)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The table reports the mixing.
-        posterior = kg.bayes.sample_posterior(
-            kg.data.paper_cnn(x.shape[1:]),
-            *per_class(data, count // 10, seed),
-            priors=priors,
-            method="hmc",
-            num_chains=2,
-            num_warmup=400 if harness.options.full else 50,
-            num_draws=400 if harness.options.full else 30,
-            max_leapfrog_steps=32,
-            seed=seed,
-            verbose=False,
-        )
-    return {**posterior.evaluate(x[:2000], y[:2000]), **posterior.diagnostics}
+Scores = dict[str, float]
 
 
-def network() -> keras.Model:
-    """No batch norm, which would hide a prior's scale."""
-    body = [layers.Conv2D(32, 5, 2, "same", activation="relu", name="stem")]
-    body += [layers.Conv2D(48, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
-    body += [layers.Conv2D(96, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
-    body += [layers.Conv2D(128, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
-    return keras.Sequential(
-        [keras.Input(CIFAR), *body, layers.Flatten(), layers.Dense(10, name="head")]
-    )
+def auroc(familiar: np.ndarray, unfamiliar: np.ndarray) -> float:
+    return stats.mannwhitneyu(unfamiliar, familiar).statistic / (len(familiar) * len(unfamiliar))
 
 
-def augmented(harness: Harness) -> tuple[Split, Split]:
-    """Centred images: for training, with their mirrors and a shifted copy."""
-    (x, y), (x_test, y_test) = harness.data("cifar10")
-    x = np.concatenate([x, x[:, :, ::-1], np.roll(x, (2, 2), (1, 2))])
-    x -= 0.5
-    return (x, np.tile(y, 3)), (x_test - np.float32(0.5), y_test)
+def logits_of(model: Any, x: np.ndarray) -> np.ndarray:
+    parts = [model(x[start : start + 500]) for start in range(0, len(x), 500)]
+    return np.concatenate(parts).astype("float64")
 
 
-def mode(harness: Harness, label: str) -> dict[str, Any]:
-    """Exact MAP. It needs no TFP, so it can run on JAX."""
-    (x, y), test = augmented(harness)
-    model = network()
-    plan = kg.Plan(kg.VarianceScalingPrior(family="student_t")) if label == "student_t" else label
-    priors = kg.initialize(model, x, y, priors=plan, seed=0)
-    kg.regularize(model, priors, num_examples=len(x), temperature=1)
-    optimizer = keras.optimizers.Adam(HeldThenLinear(2e-3, NUM_STEPS))
-    accuracy = train(model, lambda *_: None, (x, y), test, [NUM_STEPS], optimizer, seeds=[0])
-    logs = special.log_softmax(model.predict(test[0], 200, verbose=0), axis=1)
+def score_logits(logits: np.ndarray, y: np.ndarray) -> Scores:
+    logs = special.log_softmax(logits, axis=1)
+    return {"nll": -logs[np.arange(len(y)), y].mean(), "accuracy": np.mean(logs.argmax(1) == y)}
+
+
+def score_posterior(posterior: Any, splits: Splits) -> Scores:
+    scores = posterior.evaluate(*splits.test)
+    doubts = (posterior.uncertainty(x)["epistemic"] for x in (splits.test[0], splits.unfamiliar))
     return {
-        "accuracy": accuracy[0, 0],
-        "log_likelihood": logs[range(len(logs)), test[1]].mean(),
-        "weights": model.get_weights(),
-        "priors": keras.saving.serialize_keras_object(list(priors.values())),
+        "nll": -scores["log_likelihood"],
+        "accuracy": scores["accuracy"],
+        "auroc": auroc(*doubts),
     }
 
 
-def variational(harness: Harness, found: dict[str, Any], family: str) -> dict[str, float]:
-    """VI, from the mode."""
-    (x, y), test = augmented(harness)
-    model = network()
-    model.set_weights([np.array(weight) for weight in found["weights"]])
-    names = [layer.name for layer in model.layers if layer.weights]
-    priors = dict(zip(names, keras.saving.deserialize_keras_object(found["priors"]), strict=True))
-    options: Any = {"num_steps": 600, "learning_rate": 0.01, "num_draws": 8, "verbose": False}
-    posterior = kg.bayes.fit_variational(
-        model, x, y, priors=priors, family=family, seed=0, **options
+def one_model(model: Any, splits: Splits) -> dict[str, Scores]:
+    """The model as it is, with temperature scaling, and with both kinds of Laplace fit."""
+    held_out, logits = (logits_of(model, x) for x, _ in (splits.validation, splits.test))
+    gain = optimize.minimize_scalar(
+        lambda gain: score_logits(gain * held_out, splits.validation[1])["nll"], bounds=(0.01, 10)
+    ).x
+    return {
+        "plain": score_logits(logits, splits.test[1]),
+        "scaled": score_logits(gain * logits, splits.test[1]),
+        "laplace": score_posterior(kg.bayes.fit_laplace(model, *splits.train), splits),
+        "validated": score_posterior(
+            kg.bayes.fit_laplace(model, *splits.train, splits.validation), splits
+        ),
+    }
+
+
+def ensemble(models: list[Any], splits: Splits) -> Scores:
+    """Its doubt is the mutual information of the label and the member."""
+    chances = [
+        special.softmax([logits_of(model, x) for model in models], axis=-1)
+        for x in (splits.test[0], splits.unfamiliar)
+    ]
+    doubts = (
+        stats.entropy(p.mean(0), axis=-1) - stats.entropy(p, axis=-1).mean(0) for p in chances
     )
-    return posterior.evaluate(*test)
+    return {
+        **score_logits(np.log(chances[0].mean(axis=0)), splits.test[1]),
+        "auroc": auroc(*doubts),
+    }
+
+
+def variational(model: Any, splits: Splits, label: str) -> Scores:
+    """The default fit. Its time is set against twice that of one training, run just after it."""
+    start = time.process_time()
+    posterior = kg.bayes.fit_variational(model, *splits.train, seed=0, verbose=False)
+    seconds = time.process_time() - start
+    scores = score_posterior(posterior, splits)
+    if label in RECIPES:
+        scores["time"] = seconds / (2 * trained.train(splits.train, RECIPES[label], 1)[1])
+        with tempfile.TemporaryDirectory() as folder:
+            posterior.save(path := Path(folder) / "posterior.zip")
+            scores["size"] = path.stat().st_size / sum(w.nbytes for w in model.get_weights())
+    return scores
+
+
+def evidence(model: Any, splits: Splits) -> dict[str, list[float]]:
+    """Under each prior for the stem: the log evidence, and the test log likelihood."""
+    x, y = (part[:1000] for part in splits.test)
+    results = {}
+    for priors in ("he", "gabor"):
+        posterior = kg.bayes.fit_laplace(model, *splits.train, layers="all", priors=priors)
+        results[priors] = [posterior.log_evidence, posterior.evaluate(x, y)["log_likelihood"]]
+    return results
+
+
+def run_case(harness: Harness, name: str, splits: Splits, label: str) -> dict[str, Any]:
+    def model(seed: int) -> Any:
+        return trained.trained(harness, name, splits.train, label, seed)
+
+    def for_seeds(job: str, function: Any, seeds: Any) -> list[Any]:
+        runs = [
+            harness.job(f"{job}/{name}/{label}/{seed}", lambda s: function(model(s), splits), seed)
+            for seed in seeds
+        ]
+        return [run for run in runs if run]
+
+    results = {"single": for_seeds("laplace", one_model, SEEDS if label in RECIPES else [0])}
+    results["variational"] = for_seeds("variational", lambda *args: variational(*args, label), [0])
+    if label in RECIPES:
+        results["evidence"] = for_seeds("evidence", evidence, SEEDS)
+        results["ensemble"] = harness.job(
+            f"ensemble/{name}/{label}", lambda: ensemble([model(seed) for seed in SEEDS], splits)
+        )
+    return results
+
+
+def print_tables(cases: dict[str, dict[str, Any]]) -> None:
+    methods = ("plain", "laplace", "scaled", "validated")
+    forms = {"nll": (1, 3), "accuracy": (100, 1), "auroc": (1, 3), "time": (1, 2), "size": (1, 2)}
+    for key, form in forms.items():
+        rows = []
+        for title, case in cases.items():
+            columns = [[run[method] for run in case["single"]] for method in methods]
+            columns += [[case.get("ensemble") or {}], case["variational"]]
+            values = ([run[key] for run in runs if key in run] or None for runs in columns)
+            rows.append([title, *(summary(column, *form) for column in values)])
+        table(key, ["Case", *methods, "ensemble", "variational"], rows)
+    rows = []
+    for title, case in cases.items():
+        if runs := case.get("evidence"):
+            gains = np.array([np.subtract(run["gabor"], run["he"]) for run in runs])
+            agreed = np.sum(np.sign(gains[:, 0]) == np.sign(gains[:, 1]))
+            rows.append([title, summary(gains[:, 0], 1, 0), summary(gains[:, 1], 1, 4), agreed])
+    table("Gabor less He", ["Case", "Log evidence", "Test log likelihood", "Seeds agreeing"], rows)
 
 
 def main() -> None:
-    harness, rows = Harness(__doc__), []
-    for name in ("fashion_mnist", "cifar10"):
-        for count in (200, 1000):
-            runs = {
-                priors: [
-                    harness.job(
-                        f"hmc{'-full' * harness.options.full}/{name}/{count}/{priors}/{seed}",
-                        sampled,
-                        harness,
-                        name,
-                        count,
-                        priors,
-                        seed,
-                    )
-                    for seed in range(3)
-                ]
-                for priors in ("he", "gabor")
-            }
-            if not all(runs["he"] + runs["gabor"]):
-                continue
-            gains = [
-                b["log_likelihood"] - a["log_likelihood"]
-                for a, b in zip(*runs.values(), strict=True)
-            ]
-            for priors, results in runs.items():
-                cells = [summary([r[key] for r in results], *form) for key, form in METRICS.items()]
-                r_hat = f"{max(r['output_r_hat'] for r in results):.1f}"
-                rows.append(
-                    [
-                        f"{name}, {count}",
-                        priors,
-                        *cells,
-                        r_hat,
-                        summary(gains, 1, 3) * (priors != "he"),
-                    ]
-                )
-    table(
-        "HMC posteriors",
-        ["Data, images", "Prior", *METRICS, "Worst output R-hat", "Paired gain"],
-        rows,
-    )
-    rows = []
-    for label in ("glorot", "he", "student_t", "gabor"):
-        if found := harness.job(f"exercise/map/{label}", mode, harness, label):
-            results = [found] + [
-                harness.job(f"exercise/{family}/{label}", variational, harness, found, family)
-                for family in ("mean_field", "low_rank")
-            ]
-            cells = (r and f"{r['accuracy']:.1%}, {r['log_likelihood']:.3f}" for r in results)
-            rows.append([label, *cells])
-    table("CIFAR-10: accuracy, log likelihood", ["Prior", "MAP", "Mean field", "Low rank"], rows)
+    harness, cases = Harness(__doc__), {}
+    for name in UNFAMILIAR:
+        splits = trained.load(harness, name)
+        for label in [*RECIPES, *(CAUTIOUS_RECIPES if name == "fashion_mnist" else [])]:
+            cases[f"{name}, {label}"] = run_case(harness, name, splits, label)
+    print_tables(cases)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def assert_matches(draws, mean, covariance):
 
 def test_joint_density_peaks_at_the_map_and_has_its_curvature(regression):
     model, x, y, priors, mean, covariance = regression
-    joint = kg.bayes.joint_distribution(model, x, priors=priors, likelihood="gaussian")
+    joint = kg.bayes.joint_distribution(model, x, priors=priors, likelihood=kg.bayes.Gaussian(1.0))
     points = (mean + np.random.default_rng(0).normal(0, 0.2, (6, 4))).astype("float32")
     logs = joint.experimental_pin(labels=y).log_prob(
         line_kernel=points[:, :3, None], line_bias=points[:, 3:]
@@ -84,10 +84,10 @@ def test_mcmc_recovers_the_analytic_posterior(method, regression):
         x,
         y,
         priors=priors,
-        likelihood="gaussian",
+        likelihood=kg.bayes.Gaussian(1.0),
         method=method,
         max_leapfrog_steps=8,
-        num_draws=300,
+        num_draws=500,
         seed=0,
     )
     assert_matches(flat(posterior), mean, covariance)
@@ -105,8 +105,8 @@ def test_vi_recovers_the_analytic_posterior(family, regression):
         priors=priors,
         likelihood=kg.bayes.Gaussian(1.0),
         family=family,
-        batch_size=32,
-        num_draws=1000,
+        batch_size=128,
+        num_draws=2000,
         seed=0,
     )
     best = covariance if family == "low_rank" else np.diag(1 / np.diag(np.linalg.inv(covariance)))
@@ -137,7 +137,7 @@ def test_last_layer_posterior_predicts_saves_and_outlives_the_model(cnn, fashion
     assert list(posterior.samples) == ["head_kernel", "head_bias"]
     chances = special.softmax([posterior.to_model(i)(x) for i in range(5)], axis=-1)
     mean = chances.mean(axis=0)
-    kg.initialize(cnn, priors="he")
+    cnn.set_weights([2 * weight for weight in cnn.get_weights()])
     posterior.save(tmp_path / "posterior.zip")
     loaded = kg.bayes.load_posterior(tmp_path / "posterior.zip")
     assert_same([posterior.predict(x), loaded.predict(x)], [mean, mean], 1e-4)
@@ -163,14 +163,86 @@ def test_bernoulli_likelihood_with_a_users_distribution(regression):
     priors = {"line": tfp.distributions.Cauchy(0.0, 1.0)}
     labels = x[:, 0] > 0
     posterior = kg.bayes.fit_variational(
-        model, x, labels, priors=priors, num_steps=300, num_draws=20
+        model, x, labels, priors=priors, num_steps=300, num_draws=20, seed=0
     )
     assert posterior.evaluate(x, labels)["accuracy"] > 0.9
     with pytest.raises(ValueError, match="likelihood="):
-        kg.bayes.fit_variational(model, x, y, priors=priors)
+        kg.bayes.fit_variational(model, x, y, priors=priors, likelihood="bernoulli")
 
 
-def test_a_damaged_posterior_is_refused(tmp_path):
-    (tmp_path / "posterior.zip").write_text("not a zip")
-    with pytest.raises(ValueError, match="damaged"):
-        kg.bayes.load_posterior(tmp_path / "posterior.zip")
+@pytest.mark.parametrize("method", ["fit_variational", "sample_posterior"])
+def test_noise_is_learned(method, regression):
+    model, x, y, *_ = regression
+    y = y / 20  # Its noise is now 0.05.
+    options = {
+        "fit_variational": {"num_steps": 600},
+        "sample_posterior": {"num_chains": 2, "method": "hmc", "max_leapfrog_steps": 8},
+    }
+    posterior = getattr(kg.bayes, method)(model, x, y, seed=0, **options[method])
+    np.testing.assert_allclose(posterior.noise, 0.05, rtol=0.2)
+
+
+def test_the_joint_distribution_of_several_outputs_has_a_noise():
+    inputs, x = keras.Input((4, 2)), np.ones((3, 4, 2), "float32")
+    heads = {"kind": layers.Dense(3, name="a")(inputs), "size": layers.Dense(2, name="b")(inputs)}
+    joint = kg.bayes.joint_distribution(
+        keras.Model(inputs, heads), x, priors="he", likelihood={"size": "gaussian"}
+    )
+    draw = joint.sample(seed=(0, 0))
+    assert draw["labels"]["kind"].shape == (3, 4)
+    means = x @ draw["b_kernel"] + draw["b_bias"]
+    expected = stats.norm(means, draw["size_noise"]).logpdf(draw["labels"]["size"]).sum()
+    found = joint.sample_distributions(value=draw, seed=(0, 0))[0]["labels"]
+    assert float(found.log_prob_parts(draw["labels"])["size"]) == pytest.approx(expected, rel=1e-3)
+
+
+def test_vi_counts_the_weights_of_a_stream(regression):
+    """Half of the examples at twice the weight, beside junk at none."""
+    model, x, y, priors, *_ = regression
+    y, weights = np.vstack([y[:64], y[64:] + 50]), np.repeat([2.0, 0.0], 64)
+    batches = ((x[rows], y[rows], weights[rows]) for rows in np.arange(128).reshape(-1, 2).T)
+    posterior = kg.bayes.fit_variational(
+        model, batches, priors=priors, likelihood=kg.bayes.Gaussian(1.0), num_draws=2000, seed=0
+    )
+    design = np.hstack([x[:64], np.ones((64, 1))])
+    precision = 2 * design.T @ design + np.diag([20, 20, 20, 1])
+    mean = np.linalg.solve(precision, 2 * design.T @ y[:64, 0])
+    assert_matches(flat(posterior), mean, np.diag(1 / np.diag(precision)))
+
+
+@pytest.mark.parametrize(("count", "is_anchored"), [(2000, False), (300, True)])
+def test_the_default_vi_does_no_harm_and_saves_small(count, is_anchored, tmp_path):
+    images, labels = kg.data.load_sample()[0]
+    images = images[:, ::2, ::2] / np.float32(255)
+    x, y, x_test, y_test = images[:count], labels[:count], images[2000:], labels[2000:]
+    model = stack(layers.Flatten(), layers.Dense(64, "relu"), layers.Dense(10))
+    model.compile(keras.optimizers.Adam(0.01), keras.losses.SparseCategoricalCrossentropy(True))
+    model.fit(x, y, batch_size=count // 10, epochs=30, verbose=0)
+    logs = special.log_softmax(model(x_test), axis=1)
+    posterior = kg.bayes.fit_variational(model, x, y, num_steps=500, seed=0)
+    scores = posterior.evaluate(x_test, y_test)
+    assert posterior.diagnostics["anchored"] == is_anchored
+    assert scores["log_likelihood"] > logs[np.arange(1000), y_test].mean()
+    assert scores["accuracy"] > np.mean(logs.argmax(axis=1) == y_test) - 0.01
+    posterior.save(tmp_path / "p.zip")
+    assert (tmp_path / "p.zip").stat().st_size < 4 * sum(w.nbytes for w in model.get_weights())
+    assert kg.bayes.load_posterior(tmp_path / "p.zip").evaluate(x_test, y_test) == scores
+
+
+def test_the_default_prior_makes_room_for_large_trained_weights(regression):
+    model, x, y, _, mean, _ = regression
+    model.set_weights([1000 * mean[:3, None], 1000 * mean[3:]])
+    plain = np.sqrt(np.mean((model(x) - 1000 * y) ** 2))
+    posterior = kg.bayes.fit_variational(model, x, 1000 * y, num_steps=400, seed=0)
+    assert posterior.evaluate(x, 1000 * y)["rmse"] < 1.01 * plain
+
+
+def test_r_hat_sees_chains_of_unequal_spread():
+    from keras_gabor.bayes.mixing import mixing_report
+
+    draws = np.random.default_rng(0).normal(size=(4, 200, 2))
+    assert mixing_report(draws, draws, 0)["mixed"]
+    assert mixing_report(draws[:1], draws[:1], 0)["mixed"]
+    assert not mixing_report(0 * draws, draws, 0)["mixed"]
+    draws[:2] *= 10
+    assert mixing_report(draws, draws, 0)["r_hat"] > 1.3

@@ -1,25 +1,46 @@
-"""Bayesian inference on an ordinary Keras model, with TensorFlow Probability.
+"""Bayesian inference on an ordinary Keras model, which is never changed.
+
+`fit_laplace`, `Posterior` and `load_posterior` work on every back end. The other functions use
+TensorFlow Probability, and need the TensorFlow back end.
+
+`x`, `y`, `sample_weight` and `class_weight` take every form that `fit` does. A weight of 2 counts
+an example twice.
 
 `priors` is a plan's name or a mapping from layer name to prior. The chosen layers' kernels and
-biases are inferred, and every other weight keeps its value. The model is never changed. It runs
-as in inference, so dropout is off and batch norm uses its moving statistics.
+biases are inferred, and every other weight keeps its value. A posterior runs the model as in
+inference, so dropout is off and batch norm uses its moving statistics.
 
-`likelihood` is `"categorical"`, `"bernoulli"` (each output on its own), or a `Gaussian`, for which
-`"gaussian"` stands with a deviation of 1. By default, one output is Bernoulli and more are
-categorical.
+`likelihood` is `"categorical"`, `"bernoulli"` (each channel on its own), `"gaussian"` or a
+`Gaussian`; for several outputs, it may be a list or a dict of those. By default it follows the
+model's compiled loss, its last activation and its targets.
 """
 
-from keras_gabor.bayes.joint import joint_distribution
+import importlib
+from typing import Any
+
+from keras_gabor.bayes.laplace import fit_laplace
 from keras_gabor.bayes.likelihoods import Gaussian
-from keras_gabor.bayes.mcmc import sample_posterior
 from keras_gabor.bayes.posterior import Posterior, load_posterior
-from keras_gabor.bayes.variational import fit_variational
 
 __all__ = [
     "Gaussian",
     "Posterior",
+    "fit_laplace",
     "fit_variational",
     "joint_distribution",
     "load_posterior",
     "sample_posterior",
 ]
+
+_NEED_TFP = {
+    "fit_variational": "variational",
+    "joint_distribution": "joint",
+    "sample_posterior": "mcmc",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, since TFP takes seconds to load and the other back ends do not have it.
+    if name in _NEED_TFP:
+        return getattr(importlib.import_module(f"{__name__}.{_NEED_TFP[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,91 +1,50 @@
 """A model's weights and labels, as one TFP joint distribution."""
 
-import dataclasses
-import re
 from typing import Any
 
-import numpy as np
-from keras import ops
-
-from keras_gabor.backend import Shape, Tensor
-from keras_gabor.bayes.likelihoods import Gaussian, Likelihood
-from keras_gabor.bayes.weights import Weights
-from keras_gabor.graph.structure import Structure
-from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.backend import Tensor
+from keras_gabor.bayes.likelihoods import Choice, Likelihood
+from keras_gabor.bayes.names import identifier
+from keras_gabor.bayes.problem import Node, Problem, log_noise_prior
+from keras_gabor.inputs.batches import Batch, Data, as_tensors
 from keras_gabor.inputs.examples import read_all
-from keras_gabor.model.assignment import assign_priors
 from keras_gabor.model.plans import Priors
-from keras_gabor.model.records import bias_prior
-from keras_gabor.priors.base import Prior
-from keras_gabor.priors.kernels import prior_shape, relayout, sample_kernel
 from keras_gabor.priors.marginal import map_batch
 from keras_gabor.tfp import tf, tfd, tfp
 
 
-@dataclasses.dataclass(frozen=True)
-class Node:
-    """One inferred weight."""
-
-    variable: Any
-    prior: Prior
-    layout: str
-
-    @property
-    def shape(self) -> Shape:
-        return prior_shape(tuple(self.variable.shape), self.layout)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self.prior.log_prob(relayout(ops, value, self.layout, self.shape))
-
-    def distribution(self) -> Any:
-        """The prior, in the layer's own axis order."""
-        marginal, rank = self.prior.marginal(self.shape), len(self.shape)
-        if self.layout == "transposed":
-            return tfp.bijectors.Transpose([*range(rank - 2), rank - 1, rank - 2])(marginal)
-        if self.layout == "depthwise":
-            return tfp.bijectors.Reshape(list(self.variable.shape), list(self.shape))(marginal)
-        return marginal
+def _prior_of(node: Node) -> Any:
+    """A weight's prior, in the layer's own axis order."""
+    marginal, rank = node.prior.marginal(node.shape), len(node.shape)
+    if node.layout == "transposed":
+        return tfp.bijectors.Transpose([*range(rank - 2), rank - 1, rank - 2])(marginal)
+    if node.layout == "depthwise":
+        return tfp.bijectors.Reshape(list(node.variable.shape), list(node.shape))(marginal)
+    return marginal
 
 
-class Problem:
-    """The weights to infer, their priors, and the likelihood."""
-
-    def __init__(self, model: Any, example: Any, priors: Priors, likelihood: Any) -> None:
-        structure = Structure(model, example)
-        self.nodes: dict[str, Node] = {}
-        for slot, prior in assign_priors(structure, priors).items():
-            name = re.sub(r"\W", "_", slot.name)  # TFP's names are identifiers.
-            if f"{name}_kernel" in self.nodes:
-                raise ValueError(f"Two layers' names both become {name!r}. Rename one of them.")
-            self.nodes[f"{name}_kernel"] = Node(slot.kernel, prior, slot.layout)
-            if slot.bias is not None:
-                self.nodes[f"{name}_bias"] = Node(slot.bias, bias_prior(slot, prior), "conv")
-        self.likelihood = Likelihood(structure, likelihood)
-        self.weights = Weights(self.likelihood, {k: n.variable for k, n in self.nodes.items()})
-
-    def log_prior(self, values: list[Tensor]) -> Tensor:
-        return tf.add_n([n.log_prob(v) for n, v in zip(self.nodes.values(), values, strict=True)])
-
-    def draw(self, random: np.random.Generator) -> list[np.ndarray]:
-        nodes = self.nodes.values()
-        return [sample_kernel(n.prior, tuple(n.variable.shape), n.layout, random) for n in nodes]
-
-    def scale(self) -> np.ndarray:
-        """Each weight's rough size under its prior: the unit in which the samplers move."""
-        draws = [n.distribution().sample(8, seed=(0, 0)).numpy() for n in self.nodes.values()]
-        # A median, since a heavy tail may have no deviation.
-        spreads = [np.median(np.abs(np.diff(draw, axis=0))) / 0.954 for draw in draws]
-        return np.repeat(spreads, self.weights.sizes).astype("float32")
+def _labels_of(likelihood: Likelihood, parameters: Tensor, noise: Tensor | None) -> Any:
+    """The distribution of one output's targets, for all of the examples."""
+    rank = len(likelihood.output.shape) + 1
+    if likelihood.family == "categorical":
+        return tfd.Independent(tfd.Categorical(logits=parameters), rank - 1)
+    if likelihood.family == "binary":
+        return tfd.Independent(tfd.Bernoulli(logits=parameters), rank)
+    noise = tf.cast(likelihood.stddev if noise is None else noise, tf.float32)
+    by_channel = noise[(..., *[None] * (rank - 1), slice(None))]
+    return tfd.Independent(tfd.Normal(parameters, by_channel), rank)
 
 
 def joint_distribution(
-    model: Any, x: Any, *, priors: Priors = "gabor", likelihood: str | Gaussian | None = None
+    model: Any, x: Any, *, priors: Priors = "gabor", likelihood: Choice = None
 ) -> Any:
     """Return the `tfd.JointDistributionNamed` of the model's weights, and its labels for `x`.
 
-    Its parts are `"<layer>_kernel"`, `"<layer>_bias"` and `"labels"`. A bias is normal about its
-    start, with a deviation of 1. Categorical labels are class indices; others have the shape of
-    the model's output.
+    Its parts are `"<layer>_kernel"`, `"<layer>_bias"` and `"labels"`, and `"noise"` for a Gaussian
+    likelihood whose deviation is not given. A bias is normal about its start, with a deviation of
+    1. Categorical labels are class indices; others have the shape of the model's output, with
+    channels last. With several outputs, `"labels"` is a dict by name, and a noise is
+    `"<output>_noise"`.
 
     Example:
         >>> (x, y), _ = kg.data.load_sample()
@@ -94,21 +53,36 @@ def joint_distribution(
         ['head_bias', 'head_kernel', 'labels', 'stem_bias', 'stem_kernel']
         >>> posterior_density = joint.experimental_pin(labels=y[:8])
     """
-    data = Data(model, x)
-    problem = Problem(model, data.first().x, priors, likelihood)
-    inputs, nodes = as_tensors(read_all(data).x), problem.nodes
+    data = Data(model, x, may_use_up=True)
+    problem = Problem(model, Batch(data.first().x), priors, likelihood)
+    inputs, nodes, network = as_tensors(read_all(data).x), problem.nodes, problem.network
+    names = [identifier(each.output.name) for each in network.likelihoods]
+    noise_names = [f"{name}_noise" for name in names] if len(names) > 1 else ["noise"]
 
     def labels(**given: Tensor) -> Any:
         values = [tf.convert_to_tensor(given[name], tf.float32) for name in nodes]
         ranks = [len(node.shape) for node in nodes.values()]
-        if any(len(value.shape) > rank for value, rank in zip(values, ranks, strict=True)):
+        pairs = list(zip(values, ranks, strict=True))
+        if any(len(value.shape) > rank for value, rank in pairs):
             # Pinned weights lack the batch axes of the others.
-            batch = sum(tf.zeros(tf.shape(v)[:-r]) for v, r in zip(values, ranks, strict=True))
-            values = [v + batch[(..., *[None] * r)] for v, r in zip(values, ranks, strict=True)]  # type: ignore[index]
-        parameters = map_batch(
-            lambda *v: problem.weights.parameters(list(v), inputs), values, ranks[0]
-        )
-        return tfd.Independent(problem.likelihood.distribution(parameters), 1)
+            batch: Tensor = sum(tf.zeros(tf.shape(value)[:-rank]) for value, rank in pairs)
+            values = [value + batch[(..., *[None] * rank)] for value, rank in pairs]
 
-    parts = {name: node.distribution() for name, node in nodes.items()}
+        def of_output(each: Likelihood) -> Any:
+            def run(*weights: Tensor) -> Tensor:
+                parameters = network.parameters(network.with_inferred(weights), inputs)
+                return tf.cast(parameters[each.index], tf.float32)
+
+            parameters = map_batch(run, values, ranks[0])
+            return _labels_of(each, parameters, given.get(noise_names[each.index]))
+
+        parts = [of_output(each) for each in network.likelihoods]
+        if len(parts) == 1:
+            return parts[0]
+        return tfd.JointDistributionNamed(dict(zip(names, parts, strict=True)))
+
+    parts = {name: _prior_of(node) for name, node in nodes.items()}
+    for each in network.likelihoods:
+        if each.learns_noise:
+            parts[noise_names[each.index]] = tfp.bijectors.Exp()(log_noise_prior(each.width))
     return tfd.JointDistributionNamed({**parts, "labels": labels})

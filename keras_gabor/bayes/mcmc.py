@@ -2,19 +2,24 @@
 
 import functools
 import itertools
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from keras_gabor.backend import Tensor
-from keras_gabor.bayes.joint import Problem
-from keras_gabor.bayes.likelihoods import Gaussian
+from keras_gabor.bayes.approximations import Draws, check_size
+from keras_gabor.bayes.likelihoods import Choice
 from keras_gabor.bayes.mixing import mixing_report
-from keras_gabor.bayes.posterior import Posterior, check_size
-from keras_gabor.checks import check_choice, check_count
-from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.bayes.network import join
+from keras_gabor.bayes.noise import residual_deviations, set_noise
+from keras_gabor.bayes.posterior import Posterior
+from keras_gabor.bayes.problem import Problem, log_noise_prior
+from keras_gabor.checks import check_choice, check_count, check_number
+from keras_gabor.inputs.batches import Batch, Data
 from keras_gabor.inputs.examples import read_all
 from keras_gabor.model.plans import Priors
 from keras_gabor.priors.marginal import map_batch
@@ -24,7 +29,10 @@ from keras_gabor.tfp import tf, tfp
 
 # The scales are re-estimated after these shares of the warm-up, from the draws since the last.
 WINDOWS = (0.15, 0.3, 0.5, 0.8)
-DIVERGENCE = 1000.0
+DIVERGENCE = 1000.0  # Stan's limit on the change in energy along a path.
+JITTER = 0.05  # How far from a model's own weights each chain starts, in the prior's spreads.
+NUM_JUDGED_EXAMPLES = 50
+MAX_JUDGED_OUTPUTS = 1000
 
 
 class _Chains:
@@ -103,13 +111,60 @@ def _run(
         yield chains.advance()
 
 
+class _Target:
+    """The posterior's density, over a vector of the weights and the log of any learned noise."""
+
+    def __init__(self, problem: Problem, data: Batch, temperature: float) -> None:
+        self._problem, self._temperature = problem, temperature
+        self._data = problem.read(data)
+        network, size = problem.network, problem.network.batch_size
+        batches = (data[start : start + size] for start in range(0, len(data), size))
+        self._noise = residual_deviations(network, batches)
+        self._weight_scale = problem.scale()
+        self.num_weights = len(self._weight_scale)
+        self.scale = join([self._weight_scale, *map(np.ones_like, self._noise.values())])
+
+    def log_noise(self, position: Tensor) -> dict[int, Tensor]:
+        parts, start = {}, self.num_weights
+        for index, deviation in self._noise.items():
+            parts[index] = position[..., start : start + len(deviation)]
+            start += len(deviation)
+        return parts
+
+    def log_density(self, position: Tensor) -> Tensor:
+        problem, log_noise = self._problem, self.log_noise(position)
+        values = problem.network.split(position[: self.num_weights], ops)
+        log_prior = problem.log_prior(values)
+        log_prior += sum(log_noise_prior(p.shape[0]).log_prob(p) for p in log_noise.values())
+        noise = {index: tf.exp(part) for index, part in log_noise.items()}
+        return log_prior + problem.log_likelihood(values, noise, self._data) / self._temperature
+
+    def start(self, random: np.random.Generator) -> np.ndarray:
+        problem = self._problem
+        if problem.improves_a_start:
+            jitter = JITTER * self._weight_scale * random.standard_normal(self.num_weights)
+            weights = [problem.network.flat + jitter]
+        else:
+            weights = [node.draw(random) for node in problem.nodes.values()]
+        return join([*weights, *map(np.log, self._noise.values())])
+
+
+def _some_outputs(draws: Draws, x: Any) -> np.ndarray:
+    """Return `(draws, values)` of the model's outputs, evenly thinned if there are many."""
+    outputs = np.hstack([part.reshape(len(part), -1) for part in draws.parameters(x)])
+    return outputs[:, :: math.ceil(outputs.shape[1] / MAX_JUDGED_OUTPUTS)]
+
+
 def sample_posterior(
     model: Any,
     x: Any,
     y: Any = None,
     *,
-    priors: Priors = "gabor",
-    likelihood: str | Gaussian | None = None,
+    priors: Priors | None = None,
+    likelihood: Choice = None,
+    sample_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
+    temperature: float | None = None,
     num_draws: int = 200,
     num_warmup: int = 200,
     num_chains: int = 4,
@@ -121,11 +176,13 @@ def sample_posterior(
 ) -> Posterior:
     """Sample the posterior by NUTS or HMC, on all of the data at each step.
 
-    Each chain starts from its own draw of the prior. The warm-up adapts the step size and a scale
-    for each weight. The result's `diagnostics` has R-hat, the effective sample size and the
+    Each chain starts from its own draw of the prior or, for the hidden layers of a trained or
+    initialized model, near the model's weights. The warm-up adapts the step size and a scale for
+    each weight. The result's `diagnostics` has R-hat, the effective sample size and the
     divergences, and a warning says so if the chains have not mixed.
 
     Args:
+        priors, temperature: As in `fit_variational`, with the same defaults.
         num_draws: The draws kept from each chain.
         num_warmup: The draws discarded first.
         method: `"nuts"`, or `"hmc"`, whose paths have random lengths.
@@ -137,22 +194,21 @@ def sample_posterior(
     check_count("num_draws", num_draws, low=4)
     check_count("num_warmup", num_warmup, low=20)
     check_count("max_leapfrog_steps", max_leapfrog_steps, high=4096)
-    data = Data(model, x, y)
-    problem = Problem(model, data.first().x, priors, likelihood)
-    weights = problem.weights
-    check_size(check_count("num_chains", num_chains) * num_draws, weights)
+    if temperature is not None:
+        temperature = check_number("temperature", temperature, 0, above=True)
+    data = Data(model, x, y, sample_weight, class_weight, may_use_up=True)
+    problem = Problem(model, data.first(), priors, likelihood)
+    network, temperature = problem.network, problem.temperature(temperature)
+    check_size(check_count("num_chains", num_chains) * num_draws, network)
     whole = read_all(data)
-    inputs, targets = as_tensors(whole.x), tf.constant(problem.likelihood.targets(whole.y))
-
-    def log_density(flat: Tensor) -> Tensor:
-        values = weights.split(flat)
-        return problem.log_prior(values) + weights.log_likelihood(values, inputs, targets)
+    is_anchored = priors is None and problem.respect_training(len(whole))
+    target = _Target(problem, whole, temperature)
 
     random = np.random.default_rng(make_generator(seed).integers(2**63))
-    chains = _Chains(log_density, method, int(max_leapfrog_steps), jit_compile, random)
-    starts = np.stack([weights.join(problem.draw(random)) for _ in range(num_chains)])
+    chains = _Chains(target.log_density, method, int(max_leapfrog_steps), jit_compile, random)
+    starts = np.stack([target.start(random) for _ in range(num_chains)])
     total, divergences = num_warmup + num_draws, 0
-    stream = itertools.islice(_run(chains, starts, problem.scale(), num_warmup), total)
+    stream = itertools.islice(_run(chains, starts, target.scale, num_warmup), total)
     draws = np.empty((num_chains, num_draws, starts.shape[1]), "float32")
     for index, (position, diverged) in enumerate(
         progress(stream, total, "draw", verbose), -num_warmup
@@ -160,9 +216,12 @@ def sample_posterior(
         if index >= 0:
             draws[:, index], divergences = position, divergences + diverged
 
-    posterior = Posterior(weights, draws.reshape(-1, starts.shape[1]), {})
-    outputs = posterior.parameters(whole[:50].x).reshape(num_chains, num_draws, -1)
-    posterior.diagnostics.update(mixing_report(draws, outputs, divergences))
-    if not posterior.diagnostics["mixed"]:
-        warnings.warn(posterior.diagnostics["summary"], stacklevel=2)
-    return posterior
+    pooled = draws.reshape(-1, starts.shape[1])
+    variances = {i: np.exp(2 * part).mean(axis=0) for i, part in target.log_noise(pooled).items()}
+    set_noise(network, {index: np.sqrt(variance) for index, variance in variances.items()})
+    approximation = Draws(network, pooled[:, : target.num_weights])
+    outputs = _some_outputs(approximation, whole[:NUM_JUDGED_EXAMPLES].x)
+    report = mixing_report(draws, outputs.reshape(num_chains, num_draws, -1), divergences)
+    if not report["mixed"]:
+        warnings.warn(report["summary"], stacklevel=2)
+    return Posterior(approximation, {**report, "temperature": temperature, "anchored": is_anchored})

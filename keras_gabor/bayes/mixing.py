@@ -1,51 +1,28 @@
 """Have the chains mixed?"""
 
-import contextlib
-import logging
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-
-from keras_gabor.tfp import tf, tfp
+from arviz_stats.base import array_stats
 
 MAX_R_HAT = 1.1
 MIN_EFFECTIVE_PER_CHAIN = 10
-BLOCK = 2048
+NEVER_MOVED = 1e9  # The R-hat of chains that have no variance. A report is JSON, which lacks NaN.
 
 
-@contextlib.contextmanager
-def _without_cast_warnings() -> Iterator[None]:
-    """TFP's autocorrelation logs one for each FFT, whose imaginary part is zero."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "imaginary part" not in record.getMessage()
-
-    tf.get_logger().addFilter(keep)
-    try:
-        yield
-    finally:
-        tf.get_logger().removeFilter(keep)
-
-
-@_without_cast_warnings()
 def _worst(draws: np.ndarray) -> tuple[float, float]:
-    """The worst split R-hat and effective sample size, of `(chains, draws, values)`."""
-    half = draws.shape[1] // 2
-    r_hats, sizes = [], []
-    for start in range(0, draws.shape[2], BLOCK):
-        block = draws[:, :, start : start + BLOCK].astype("float64")
-        halves = np.concatenate([block[:, :half], block[:, -half:]]).swapaxes(0, 1)
-        # TFP returns the square of the usual R-hat.
-        r_hats.append(np.sqrt(tfp.mcmc.potential_scale_reduction(halves)))
-        sizes.append(
-            tfp.mcmc.effective_sample_size(
-                halves, filter_beyond_positive_pairs=True, cross_chain_dims=1
-            )
-        )
-    # A chain that never moved has no variance, and so gives NaN.
-    r_hat = np.nan_to_num(np.concatenate(r_hats), nan=1e9, posinf=1e9).max()
-    return float(r_hat), float(np.abs(np.nan_to_num(np.concatenate(sizes))).min())
+    """The worst R-hat and bulk effective sample size, of `(chains, draws, values)`.
+
+    Both are split and rank-normalized, and R-hat is folded too (Vehtari et al., 2021).
+    """
+    if len(draws) == 1:  # ArviZ wants two chains, so a lone one's halves stand for them.
+        half = draws.shape[1] // 2
+        draws = np.concatenate([draws[:, :half], draws[:, -half:]])
+    with np.errstate(invalid="ignore", divide="ignore"):
+        r_hats = array_stats.rhat(draws, chain_axis=0, draw_axis=1, method="rank")
+        sizes = array_stats.ess(draws, chain_axis=0, draw_axis=1, method="bulk")
+    r_hat = np.nan_to_num(r_hats, nan=NEVER_MOVED, posinf=NEVER_MOVED).max()
+    return float(r_hat), float(np.nan_to_num(sizes).min())
 
 
 def mixing_report(draws: np.ndarray, outputs: np.ndarray, divergences: int) -> dict[str, Any]:

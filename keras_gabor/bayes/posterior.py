@@ -1,206 +1,133 @@
-"""Draws from a posterior, and what they predict."""
+"""A posterior over a model's weights, and what it predicts."""
 
-import io
-import json
-import tempfile
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-from scipy import special
+from keras import tree
 
-from keras_gabor.backend import Tensor, compiled
-from keras_gabor.bayes.likelihoods import Gaussian, Likelihood
-from keras_gabor.bayes.weights import Weights
+from keras_gabor.bayes import files
+from keras_gabor.bayes.approximations import Approximation, check_size
+from keras_gabor.bayes.copies import copy_model
+from keras_gabor.bayes.scores import Scores
+from keras_gabor.bayes.streams import read_once
 from keras_gabor.checks import check_count
-from keras_gabor.graph.structure import Structure
-from keras_gabor.inputs.batches import Data, as_tensors
-from keras_gabor.inputs.examples import read_all
-from keras_gabor.tfp import tf, tfp
-
-FORMAT = 1
-MAX_VALUES = 2**30
-
-
-def concatenate(parts: list[Any]) -> Any:
-    return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
-
-
-def check_size(num_draws: int, weights: Weights) -> None:
-    if num_draws * sum(weights.sizes) > MAX_VALUES:
-        raise ValueError(
-            f"{num_draws} draws of {sum(weights.sizes):,} weights pass the limit of 4 GiB. Lower "
-            "`num_draws`, or infer fewer layers."
-        )
+from keras_gabor.inputs.batches import Data
 
 
 class Posterior:
-    """What `sample_posterior` and `fit_variational` return.
+    """What `fit_laplace`, `fit_variational` and `sample_posterior` return.
 
-    It keeps the values that the model's other weights had, so later training does not alter it.
+    It keeps the values that the model's weights had, so later training does not alter it. For a
+    model with several outputs, each result is a dict by output name.
 
     Attributes:
         diagnostics: The sampler's or the fit's report, as plain data.
     """
 
-    def __init__(self, weights: Weights, flat: np.ndarray, diagnostics: dict[str, Any]) -> None:
-        self._weights, self._flat, self.diagnostics = weights, flat, diagnostics
-        self._likelihood, self._model = weights.likelihood, weights.model
-        self._snapshot = [tf.convert_to_tensor(weight.numpy()) for weight in self._model.weights]
-
-        def forward(flat: Tensor, snapshot: list[Tensor], x: Any) -> Tensor:
-            return weights.parameters(weights.split(flat), x, snapshot)
-
-        self._forward = compiled(forward)
+    def __init__(self, approximation: Approximation, diagnostics: dict[str, Any]) -> None:
+        self._approximation, self._network = approximation, approximation.network
+        self.diagnostics = diagnostics
 
     def __len__(self) -> int:
-        return len(self._flat)
+        return len(self._approximation)
 
     def __repr__(self) -> str:
-        summary = self.diagnostics.get("summary", "")
-        return f"Posterior of {self._flat.shape[1]:,} weights, in {len(self)} draws. {summary}"
+        count, summary = sum(self._network.sizes), self.diagnostics.get("summary", "")
+        return f"Posterior of {count:,} weights, in {len(self)} draws. {summary}"
+
+    @property
+    def log_evidence(self) -> float | None:
+        """The log marginal likelihood of the training data, if `fit_laplace` made the posterior.
+
+        Higher is better. It is taken at the given `prior_scale` or else at the best one, so neither
+        validation data nor the temperature alters it.
+        """
+        return self.diagnostics.get("log_evidence")
+
+    @property
+    def noise(self) -> Any:
+        """A regression's noise, as a deviation for each channel. None for a classifier."""
+        return self._by_output([likelihood.stddev for likelihood in self._network.likelihoods])
 
     @property
     def samples(self) -> dict[str, np.ndarray]:
         """Each inferred weight's draws, `(draws, *shape)`, named as in `joint_distribution`."""
-        parts = self._weights.split(self._flat)
-        return {
-            name: part.numpy() for name, part in zip(self._weights.variables, parts, strict=True)
-        }
+        check_size(len(self), self._network)
+        draws = np.stack([self._approximation.draw(index) for index in range(len(self))])
+        return dict(zip(self._network.variables, self._network.split(draws), strict=True))
 
-    def parameters(self, x: Any) -> np.ndarray:
+    def _by_output(self, results: list[Any]) -> Any:
+        names = [output.name for output in self._network.structure.outputs]
+        return results[0] if len(names) == 1 else dict(zip(names, results, strict=True))
+
+    def _collect(self, x: Any, size: int, function: Callable[[Any], Any], axis: int = 0) -> Any:
+        """Apply a function to each batch of inputs, and join its results along an axis."""
+        data = Data(self._network.model, x, may_use_up=True)
+        parts = [function(batch.x) for batch in read_once(data, size)]
+        return tree.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+    def _in_model_layout(self, results: list[np.ndarray], axis: int) -> Any:
+        pairs = zip(self._network.structure.outputs, results, strict=True)
+        return self._by_output(
+            [np.moveaxis(r, -1, axis) if o.is_channels_first else r for o, r in pairs]
+        )
+
+    def parameters(self, x: Any) -> Any:
         """Return every draw's logits, or Gaussian means: `(draws, examples, outputs)`."""
-        return np.concatenate([parameters for parameters, _ in self._by_batch(x, None)], axis=1)
+        source = self._approximation
+        results = self._collect(x, source.batch_size_for_draws, source.parameters, axis=1)
+        return self._in_model_layout(results, 2)
 
-    def _by_batch(self, x: Any, y: Any) -> Iterator[tuple[np.ndarray, Any]]:
-        whole = read_all(Data(self._model, x, y))
-        most = max(2**24 // (len(self) * self._likelihood.num_outputs), 1)
-        size = min(self._likelihood.structure.batch_size, most)
-        for start in range(0, len(whole), size):
-            batch = whole[start : start + size]
-            inputs = as_tensors(batch.x)
-            parameters = np.stack(
-                [self._forward(flat, self._snapshot, inputs) for flat in self._flat]
-            )
-            yield parameters, batch.y
-
-    def _means(self, parameters: np.ndarray) -> np.ndarray:
-        if self._likelihood.name == "categorical":
-            return special.softmax(parameters, axis=-1)
-        return special.expit(parameters) if self._likelihood.name == "bernoulli" else parameters
-
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any) -> Any:
         """Return the mean class probabilities, or the mean output in regression."""
-        return concatenate([self._means(p).mean(axis=0) for p, _ in self._by_batch(x, None)])
 
-    def uncertainty(self, x: Any) -> dict[str, np.ndarray]:
-        """Return each example's `"total"` uncertainty, with `"aleatoric"` and `"epistemic"`.
+        def means(inputs: Any) -> list[np.ndarray]:
+            return [forecast.mean for forecast in self._approximation.forecasts(inputs)]
 
-        They are entropies in nats, or in regression variances summed over the outputs.
+        return self._in_model_layout(self._collect(x, self._approximation.batch_size, means), 1)
+
+    def uncertainty(self, x: Any) -> dict[str, Any]:
+        """Return the `"total"` uncertainty, with its `"aleatoric"` and `"epistemic"` parts.
+
+        Each example has one of each, or each position if the output has positions. They are
+        entropies in nats, or in regression variances summed over the channels.
         """
 
-        def entropy(chances: np.ndarray) -> np.ndarray:
-            others = special.entr(1 - chances) if self._likelihood.name == "bernoulli" else 0
-            return np.sum(special.entr(chances) + others, axis=-1)
+        def parts(inputs: Any) -> list[dict[str, np.ndarray]]:
+            return [forecast.uncertainty() for forecast in self._approximation.forecasts(inputs)]
 
-        parts = []
-        for parameters, _ in self._by_batch(x, None):
-            means = self._means(parameters)
-            if self._likelihood.name == "gaussian":
-                noise = np.full(means.shape[1], means.shape[2] * self._likelihood.stddev**2)
-                total = noise + means.var(axis=0).sum(axis=-1)
-            else:
-                noise, total = entropy(means).mean(axis=0), entropy(means.mean(axis=0))
-            parts.append(
-                {"total": total, "aleatoric": noise, "epistemic": np.maximum(total - noise, 0)}
-            )
-        return concatenate(parts)
+        return self._by_output(self._collect(x, self._approximation.batch_size, parts))
 
-    def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:
+    def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
         """Return the mean `"log_likelihood"`, with `"accuracy"` and `"calibration_error"`.
 
         The last is the expected calibration error over 15 bins. Regression gets `"rmse"` instead.
         """
-        parts = []
-        for parameters, labels in self._by_batch(x, y):
-            targets = self._likelihood.targets(labels)
-            logs = self._likelihood.distribution(parameters).log_prob(targets).numpy()
-            mixed = special.logsumexp(logs, axis=0) - np.log(len(self))
-            parts.append((mixed, self._means(parameters).mean(axis=0), targets))
-        logs, means, targets = concatenate(parts)
-        scores = {"log_likelihood": logs.mean()}
-        if self._likelihood.name == "gaussian":
-            scores["rmse"] = np.sqrt(np.mean((means - targets) ** 2))
-        else:
-            if self._likelihood.name == "bernoulli":
-                means, targets = np.stack([1 - means, means], -1).reshape(-1, 2), targets.ravel()
-            scores["accuracy"] = np.mean(means.argmax(axis=1) == targets)
-            logits = np.log(np.maximum(means, 1e-30))
-            scores["calibration_error"] = tfp.stats.expected_calibration_error(15, logits, targets)
-        return {name: float(value) for name, value in scores.items()}
+        data = Data(self._network.model, x, y, sample_weight, may_use_up=True)
+        scores = [Scores(each) if each.is_observed else None for each in self._network.likelihoods]
+        for batch in read_once(data, self._approximation.batch_size):
+            for score, forecast in zip(scores, self._approximation.forecasts(batch.x), strict=True):
+                if score is not None:
+                    score.add(batch, forecast)
+        return self._by_output([{} if score is None else score.result() for score in scores])
 
     def to_model(self, index: int = -1) -> keras.Model:
         """Return one draw as a new, plain Keras model."""
-        flat = self._flat[check_count("index", index, -len(self), len(self) - 1)]
-        model = keras.saving.deserialize_keras_object(
-            {**keras.saving.serialize_keras_object(self._model), "compile_config": None},
-            custom_objects={
-                type(layer).__name__: type(layer) for layer in self._model._flatten_layers()
-            },
-            safe_mode=False,  # The config comes from the live model, not from a file.
-        )
-        if len(model.weights) != len(self._snapshot):
-            model(self._likelihood.structure.example)
-        model.set_weights(self._snapshot)
-        for place, value in zip(self._places(), self._weights.split(flat), strict=True):
-            model.weights[place].assign(value)
-        return model
-
-    def _places(self) -> list[int]:
-        places = {id(weight): place for place, weight in enumerate(self._model.weights)}
-        return [places[id(variable)] for variable in self._weights.variables.values()]
+        index = check_count("index", index, -len(self), len(self) - 1) % len(self)
+        network, values = self._network, list(self._network.values)
+        parts = network.split(self._approximation.draw(index))
+        for place, part in zip(network.places, parts, strict=True):
+            values[place] = part
+        return copy_model(network.structure, values)
 
     def save(self, path: str | Path) -> None:
-        """Write one zip file, of a `.keras` model, the draws as `.npy`, and JSON. No pickle."""
-        settings = {
-            "format": FORMAT,
-            "weights": dict(zip(self._weights.variables, self._places(), strict=True)),
-            "likelihood": self._likelihood.name,
-            "stddev": self._likelihood.stddev,
-            "diagnostics": self.diagnostics,
-        }
-        # Written beside the target and then moved, so that a failure leaves an old file whole.
-        with tempfile.TemporaryDirectory(dir=Path(path).parent) as name:
-            folder = Path(name)
-            self.to_model().save(folder / "model.keras")
-            with zipfile.ZipFile(folder / "posterior.zip", "w") as file:
-                file.write(folder / "model.keras", "model.keras")
-                file.writestr("posterior.json", json.dumps(settings))
-                with file.open("draws.npy", "w", force_zip64=True) as entry:
-                    np.save(entry, self._flat)
-            (folder / "posterior.zip").replace(path)
+        """Write one zip file, of a `.keras` model, `.npy` arrays and JSON. It holds no pickle."""
+        files.save(Path(path), self._approximation, self.diagnostics)
 
 
 def load_posterior(path: str | Path, custom_objects: dict[str, Any] | None = None) -> Posterior:
     """Read what `Posterior.save` wrote. `custom_objects` is as in `keras.saving.load_model`."""
-    try:
-        with zipfile.ZipFile(path) as file, tempfile.TemporaryDirectory() as folder:
-            if sum(entry.file_size for entry in file.infolist()) > 8 * MAX_VALUES:
-                raise ValueError(f"{path} unpacks to more than the limit of 8 GiB.")
-            settings = json.loads(file.read("posterior.json"))
-            if settings["format"] != FORMAT:
-                raise ValueError(f"{path} is from a later version of keras_gabor.")
-            flat = np.load(io.BytesIO(file.read("draws.npy")), allow_pickle=False)
-            model = keras.saving.load_model(file.extract("model.keras", folder), custom_objects)
-        name = settings["likelihood"]
-        choice = Gaussian(settings["stddev"]) if name == "gaussian" else name
-        variables = {name: model.weights[place] for name, place in settings["weights"].items()}
-        weights = Weights(Likelihood(Structure(model), choice), variables)
-        return Posterior(
-            weights, flat.reshape(len(flat), sum(weights.sizes)), settings["diagnostics"]
-        )
-    except (KeyError, IndexError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} is not a saved posterior, or is damaged: {error}") from error
+    return Posterior(*files.load(Path(path), custom_objects))

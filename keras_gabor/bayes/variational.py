@@ -1,63 +1,147 @@
 """Variational inference over a model's weights, on minibatches."""
 
+import functools
+import itertools
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_gabor.backend import Tensor, to_numpy
-from keras_gabor.bayes.joint import Problem
-from keras_gabor.bayes.likelihoods import Gaussian
-from keras_gabor.bayes.posterior import Posterior, check_size
+from keras_gabor.bayes.approximations import DiagonalPlusLowRank
+from keras_gabor.bayes.likelihoods import Choice
+from keras_gabor.bayes.noise import residual_deviations, set_noise
+from keras_gabor.bayes.posterior import Posterior
+from keras_gabor.bayes.problem import Problem
+from keras_gabor.bayes.streams import Epochs
 from keras_gabor.checks import check_choice, check_count, check_number
-from keras_gabor.inputs.batches import Data, as_tensors
-from keras_gabor.inputs.examples import read_all
+from keras_gabor.inputs.batches import Batch
 from keras_gabor.model.plans import Priors
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
-from keras_gabor.tfp import tf, tfd
+from keras_gabor.tfp import tf, tfd, tfp
 
 RANKS = {"mean_field": 0, "low_rank": 8}
 START_SPREAD = 0.03  # Of the prior's. A wider start drowns the first gradients in noise.
-STEPS_PER_CALL = 20
+STEPS_PER_REPORT = 20
+NUM_NOISE_BATCHES = 8  # Their residuals give a learned noise its start.
 
 
 class _Surrogate:
-    """A Gaussian with covariance `D (I + F Fᵀ) D`, for a diagonal D and a thin, maybe empty, F."""
+    """The variables of a TFP normal. Their unit is the prior's spread, so one rate suits all."""
 
-    def __init__(
-        self, start: np.ndarray, scale: np.ndarray, rank: int, random: np.random.Generator
-    ) -> None:
-        self._start, self._scale = tf.constant(start), tf.constant(scale)
-        self._constant = float(np.log(math.sqrt(2 * math.pi * math.e) * scale).sum())
-        # The variables move in units of the prior's spread, so that one rate suits every layer.
-        self.shift = keras.Variable(np.zeros_like(start))
-        self.log_spread = keras.Variable(np.full_like(start, math.log(START_SPREAD)))
-        factor = 0.1 * random.standard_normal((rank, len(start)), "float32") / len(start) ** 0.5
+    def __init__(self, size: int, rank: int, random: np.random.Generator) -> None:
+        self._rank = rank
+        self.shift = keras.Variable(np.zeros(size, "float32"))
+        self._log_spread = keras.Variable(np.full(size, math.log(START_SPREAD), "float32"))
+        # Small, but not zero, where it would have no gradient.
+        factor = 0.1 * random.standard_normal((size, rank), "float32") / size**0.5
         self._factor = keras.Variable(factor)
-        self.variables = [self.shift, self.log_spread, *[self._factor] * (rank > 0)]
+        self.variables = [self.shift, self._log_spread, *([self._factor] if rank else [])]
 
     @property
-    def factor(self) -> Tensor:
-        # Slowed, since the noise in each of its rows adds to every weight's variance.
-        return self._factor.value / math.sqrt(max(self._factor.shape[0], 1))
+    def spread(self) -> Tensor:
+        return tf.exp(self._log_spread.value)
 
-    def sample(self, seed: Tensor) -> Tensor:
-        rank, size = self.factor.shape
-        noise = tfd.Normal(0.0, 1.0).sample(size + rank, seed=seed)
-        mixed = noise[:size]
-        if rank:
-            mixed += tf.matmul(noise[None, size:], self.factor)[0]
-        return self._start + self._scale * (self.shift + tf.exp(self.log_spread.value) * mixed)
+    @property
+    def directions(self) -> Tensor:
+        # Slowed, since the noise in each of its columns adds to every weight's variance.
+        return self.spread[:, None] * self._factor.value / math.sqrt(max(self._rank, 1))
 
-    def entropy(self) -> Tensor:
-        rank = self.factor.shape[0]
-        entropy = tf.reduce_sum(self.log_spread.value) + self._constant
-        if rank:  # The determinant lemma: the cost is linear in the number of weights.
-            gram = tf.eye(rank) + tf.matmul(self.factor, self.factor, transpose_b=True)
-            entropy += tf.linalg.logdet(gram) / 2
-        return entropy
+    def draw_and_entropy(self, seed: Tensor) -> tuple[Tensor, Tensor]:
+        mean = tf.convert_to_tensor(self.shift.value)
+        if not self._rank:
+            normal = tfd.Normal(mean, self.spread)
+            return normal.sample(seed=seed), tf.reduce_sum(normal.entropy())
+        normal = tfd.MultivariateNormalDiagPlusLowRankCovariance(
+            mean, self.spread**2, self.directions
+        )
+        # It has no `entropy`, but that of any normal follows from its density at its mean.
+        return normal.sample(seed=seed), mean.shape[0] / 2 - normal.log_prob(mean)
+
+
+class _Trainer:
+    """Lowers the variational loss, a batch at a time.
+
+    Args:
+        noise: Where each learned noise starts.
+        kl_weight: The weight of the KL divergence beside a batch's mean loss.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        rank: int,
+        noise: dict[int, np.ndarray],
+        kl_weight: float,
+        optimizer: Any,
+        random: np.random.Generator,
+    ) -> None:
+        self._problem, self._kl_weight = problem, kl_weight
+        self._optimizer, self._random = optimizer, random
+        self._start, self._scale = problem.network.flat, problem.scale()
+        self._surrogate = _Surrogate(len(self._start), rank, random)
+        self._log_noise = {i: keras.Variable(np.log(d), dtype="float32") for i, d in noise.items()}
+        self._variables = [*self._surrogate.variables, *self._log_noise.values()]
+        optimizer.build(self._variables)
+        model = problem.network.model
+        self._seed_states = [v for v in model.variables if v.name == "seed_generator_state"]
+        # As a partial, or TensorFlow would warn of retracing on each new fit.
+        self._run = tf.function(
+            functools.partial(self._step), autograph=False, reduce_retracing=True
+        )
+
+    def _step(self, batch: Any, seed: Tensor) -> Tensor:
+        problem = self._problem
+        seed, *others = tfp.random.split_seed(seed, 1 + len(self._seed_states))
+        # Dropout and augmentation act, as in `fit`. Without them, these steps would overfit.
+        seeds = [(v, tf.cast(s, v.dtype)) for v, s in zip(self._seed_states, others, strict=True)]
+        size = tf.cast(tf.shape(keras.tree.flatten(batch[0])[0])[0], tf.float32)
+        with tf.GradientTape() as tape:
+            shift, entropy = self._surrogate.draw_and_entropy(seed)
+            values = problem.network.split(self._start + self._scale * shift, ops)
+            divergence = -entropy - np.log(self._scale).sum() - problem.log_prior(values)
+            noise = {index: tf.exp(part.value) for index, part in self._log_noise.items()}
+            log_likelihood = problem.log_likelihood(values, noise, batch, seeds)
+            loss = self._kl_weight * divergence - log_likelihood / size
+        self._optimizer.apply(tape.gradient(loss, self._variables))
+        return loss
+
+    def train(self, batches: Iterable[Batch]) -> float:
+        """Take a step on each batch, and return the mean loss."""
+        losses = []
+        for batch in batches:
+            seed = tf.constant(self._random.integers(2**31, size=2, dtype="int32"))
+            losses.append(self._run(self._problem.read(batch), seed))
+        loss = float(np.mean(losses))
+        if not math.isfinite(loss):
+            raise ValueError(
+                "The variational loss is not finite. Lower `learning_rate`, scale the inputs, or "
+                "use priors whose support is unbounded."
+            )
+        return loss
+
+    def approximation(self, num_draws: int) -> DiagonalPlusLowRank:
+        network, surrogate, scale = self._problem.network, self._surrogate, self._scale
+        means = network.split(self._start + scale * to_numpy(surrogate.shift))
+        for variable, mean in zip(network.variables.values(), means, strict=True):
+            network.assign(variable, mean)
+        set_noise(network, {i: np.exp(to_numpy(part)) for i, part in self._log_noise.items()})
+        stddev, directions = to_numpy(surrogate.spread), to_numpy(surrogate.directions).T
+        seed = int(self._random.integers(2**32))
+        return DiagonalPlusLowRank(network, num_draws, seed, scale * stddev, scale * directions)
+
+
+def _adam(learning_rate: float, num_steps: int) -> Any:
+    """Its rate holds for half of the steps, and then falls to zero."""
+    falling = keras.optimizers.schedules.PolynomialDecay(2 * learning_rate, num_steps, 0.0)
+    optimizer: Any = keras.optimizers.Adam(
+        lambda: tf.minimum(falling(optimizer.iterations), learning_rate)
+    )
+    return optimizer
 
 
 def fit_variational(
@@ -65,14 +149,16 @@ def fit_variational(
     x: Any,
     y: Any = None,
     *,
-    priors: Priors = "gabor",
-    likelihood: str | Gaussian | None = None,
+    priors: Priors | None = None,
+    likelihood: Choice = None,
+    sample_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     family: str = "mean_field",
-    num_steps: int = 3000,
+    num_steps: int = 1500,
     batch_size: int = 64,
     learning_rate: float = 0.02,
-    temperature: float = 1.0,
-    num_draws: int = 200,
+    temperature: float | None = None,
+    num_draws: int = 16,
     seed: Seed = None,
     verbose: bool | None = None,
 ) -> Posterior:
@@ -82,72 +168,46 @@ def fit_variational(
     KL divergence from the prior. The result's `diagnostics["loss"]` is that loss over time.
 
     Args:
+        priors: By default, the `"gabor"` plan, widened to the size of any trained weights. If the
+            data or the steps are too few to learn them again, it is centred on those weights.
         family: `"mean_field"` for independent weights, or `"low_rank"` to add eight directions
             along which they vary together.
+        batch_size: The most examples in a step. A data set's smaller batches stay as they are.
         learning_rate: Adam's, in units of each layer's spread under the prior. It falls to zero
             over the second half of the steps.
-        temperature: 1 targets the true posterior. Lower values weaken the KL term.
-        num_draws: How many draws the result keeps.
+        temperature: 1 targets the true posterior, and 0.1 counts each example ten times. The
+            default is 0.1, but 1 for a fresh model or for the last layer of a regression.
+        num_draws: How many draws a prediction averages. Each costs a forward pass.
     """
     rank = RANKS[check_choice("family", family, RANKS)]
-    check_count("num_steps", num_steps)
+    num_steps, num_draws = check_count("num_steps", num_steps), check_count("num_draws", num_draws)
+    check_count("batch_size", batch_size)
     check_number("learning_rate", learning_rate, 0, above=True)
-    data = Data(model, x, y)
-    problem = Problem(model, data.first().x, priors, likelihood)
-    weights = problem.weights
-    check_size(check_count("num_draws", num_draws), weights)
-    whole = read_all(data)
-    inputs, count = as_tensors(whole.x), len(whole)
-    targets = tf.constant(problem.likelihood.targets(whole.y))
-    size = min(check_count("batch_size", batch_size), count)
-    weight = check_number("temperature", temperature, 0) / count
-
+    if temperature is not None:
+        temperature = check_number("temperature", temperature, 0)
     random = np.random.default_rng(make_generator(seed).integers(2**63))
-    start = weights.join([to_numpy(variable) for variable in weights.variables.values()])
-    surrogate = _Surrogate(start, problem.scale(), rank, random)
-    falling = keras.optimizers.schedules.PolynomialDecay(2 * learning_rate, num_steps, 0.0)
-    optimizer: Any = keras.optimizers.Adam(
-        lambda: tf.minimum(falling(optimizer.iterations), learning_rate)
-    )
-    optimizer.build(surrogate.variables)
+    epochs = Epochs(model, x, y, sample_weight, class_weight)
+    problem = Problem(model, epochs.first, priors, likelihood)
+    temperature, count = problem.temperature(temperature), epochs.num_examples
+    first = list(itertools.islice(epochs.shuffled(batch_size, random), NUM_NOISE_BATCHES))
+    num_epochs = num_steps * len(first[0]) / count
+    is_anchored = priors is None and problem.respect_training(count, num_epochs)
 
-    def step(rows: Tensor, seed: Tensor) -> Tensor:
-        batch = keras.tree.map_structure(lambda part: tf.gather(part, rows), (inputs, targets))
-        with tf.GradientTape() as tape:
-            values = weights.split(surrogate.sample(seed))
-            divergence = -surrogate.entropy() - problem.log_prior(values)
-            loss = weight * divergence - weights.log_likelihood(values, *batch) / size
-        optimizer.apply(tape.gradient(loss, surrogate.variables))
-        return loss
-
-    def steps(rows: Tensor, seeds: Tensor) -> Tensor:
-        body = tf.autograph.experimental.do_not_convert(lambda row: step(*row))
-        losses = tf.map_fn(
-            body,
-            (rows, seeds),
-            fn_output_signature=tf.float32,
-            parallel_iterations=1,
-        )
-        return tf.reduce_mean(losses)
-
-    signature = [tf.TensorSpec((None, size), "int64"), tf.TensorSpec((None, 2), "int32")]
-    run = tf.function(steps, autograph=False).get_concrete_function(*signature)
-
-    def seeds(count: int) -> Tensor:
-        return tf.constant(random.integers(2**31, size=(count, 2), dtype="int32"))
-
-    order, losses = np.empty(0, "int64"), []
-    lengths = np.diff([*range(0, num_steps, STEPS_PER_CALL), num_steps])
-    for number in progress(lengths, len(lengths), "round", verbose):
-        while len(order) < number * size:
-            order = np.append(order, random.permutation(count))
-        rows, order = np.split(order, [number * size])
-        losses.append(float(run(tf.constant(rows.reshape(number, size)), seeds(number))))
-        if not math.isfinite(losses[-1]):
-            raise ValueError(
-                "The variational loss is not finite. Lower `learning_rate`, scale the inputs, or "
-                "use priors whose support is unbounded."
-            )
-    draws = np.stack([surrogate.sample(key) for key in seeds(num_draws)])
-    summary = f"A {family} fit of {num_steps} steps, with a final loss of {losses[-1]:.3f}."
-    return Posterior(weights, draws, {"loss": losses, "summary": summary})
+    noise, optimizer = residual_deviations(problem.network, first), _adam(learning_rate, num_steps)
+    trainer = _Trainer(problem, rank, noise, temperature / count, optimizer, random)
+    batches = epochs.forever(batch_size, random)
+    lengths = np.diff([*range(0, num_steps, STEPS_PER_REPORT), num_steps]).tolist()
+    losses = [
+        trainer.train(itertools.islice(batches, length))
+        for length in progress(lengths, len(lengths), "round", verbose)
+    ]
+    diagnostics = {
+        "loss": losses,
+        "temperature": temperature,
+        "anchored": is_anchored,
+        "summary": (
+            f"A {family} fit of {num_steps} steps at a temperature of {temperature:g}, with a "
+            f"final loss of {losses[-1]:.3f}."
+        ),
+    }
+    return Posterior(trainer.approximation(num_draws), diagnostics)
