@@ -24,7 +24,9 @@ MAX_PADDING = 4  # Up to this many times the work is cheaper than compiling for 
 def _as_it_is_now(layer: Any) -> Callable[..., Tensor]:
     """A hook for `Normalization`, which reads a cache that `adapt` replaces, not its weights."""
     twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer))
+    # Copied, since on PyTorch the cache is a view of weights that are assigned in place.
+    cache = {name: ops.copy(getattr(layer, name)) for name in ("mean", "variance")}
+    vars(twin).update(vars(layer), **cache)
     return lambda layer, call, inputs, **kwargs: type(layer).call(twin, inputs)
 
 
