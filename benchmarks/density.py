@@ -7,12 +7,11 @@ import numpy as np
 from scipy import special, stats
 
 import keras_gabor as kg
-from benchmarks.ablation import short_run
-from benchmarks.baselines import bare
-from benchmarks.harness import Harness, summary, table
+from benchmarks.harness import Harness, table
 from keras_gabor.priors.gabor.function import gabor_filters
 
-SIZES = (3, 5, 7, 9, 11)
+FILTERS = ((3, 3, 1), (5, 5, 3), (11, 11, 1), (11, 11, 3), (80, 1), (251, 1), (5, 5, 5, 1))
+NUM_DRAWS = 300
 
 
 def scores(prior: kg.GaborPrior, kernel: np.ndarray) -> np.ndarray:
@@ -22,12 +21,17 @@ def scores(prior: kg.GaborPrior, kernel: np.ndarray) -> np.ndarray:
     )
 
 
-def auc(preset: str, size: int, channels: int) -> float:
-    prior, shape = kg.GaborPrior.from_preset(preset), (size, size, channels, 300)
+def at_one_norm(kernel: np.ndarray) -> np.ndarray:
+    """Any density ranks a small enough filter above a large one, so give them all He's size."""
+    return kernel / np.sqrt(np.sum(kernel**2, axis=tuple(range(kernel.ndim - 1))) / 2)
+
+
+def auc(preset: str, filter_shape: tuple[int, ...]) -> float:
+    """The chance that one of the prior's Gabors scores above a filter of white noise."""
+    prior, shape = kg.GaborPrior.from_preset(preset), (*filter_shape, NUM_DRAWS)
     kernels = prior.sample(shape, seed=0), kg.VarianceScalingPrior().sample(shape, seed=1)
-    # One norm for all: any density ranks a small enough filter above a large one.
-    draws, noise = (k / np.sqrt(np.sum(k**2, axis=(0, 1, 2)) / 2) for k in kernels)
-    return float(stats.mannwhitneyu(scores(prior, draws), scores(prior, noise)).statistic / 300**2)
+    draws, noise = (scores(prior, at_one_norm(kernel)) for kernel in kernels)
+    return float(stats.mannwhitneyu(draws, noise).statistic / NUM_DRAWS**2)
 
 
 def monte_carlo_error(size: int, channels: int) -> dict[str, float]:
@@ -82,41 +86,26 @@ def fit_resnet() -> dict[str, Any]:
         "fitted": prior,
     }
     gains = {k: float(p.log_prob(held_out)) / held_out.size - white for k, p in priors.items()}
-    return {"seconds": seconds, "gains": gains, "prior": prior.get_config()}
+    return {"seconds": seconds, "gains": gains}
 
 
 def main() -> None:
     harness = Harness(__doc__)
-    rows = [
-        [f"{preset}, {channels}"]
-        + [
-            summary([a], 1, 3)
-            if (a := harness.job(f"auc/{preset}/{channels}/{n}", auc, preset, n, channels))
-            else ""
-            for n in SIZES
-        ]
-        for preset in ("default", "paper")
-        for channels in (1, 3)
-    ]
-    table("AUC against He draws of equal norm", ["Preset, channels", *SIZES], rows)
+    names, rows = ["×".join(map(str, shape)) for shape in FILTERS], []
+    for preset in ("default", "paper"):
+        jobs = zip(names, FILTERS, strict=True)
+        areas = [harness.job(f"auc/{preset}/{name}", auc, preset, shape) for name, shape in jobs]
+        rows.append([preset, *(area and f"{area:.3f}" for area in areas)])
+    table("AUC against He draws of equal norm", ["Preset", *names], rows)
     rows = [
         [f"{size}×{size}×{channels}", *(f"{value:.3f}" for value in result.values())]
         for size, channels in ((3, 1), (5, 1), (7, 1), (5, 3))
         if (result := harness.job(f"marginal/{size}/{channels}", monte_carlo_error, size, channels))
     ]
     table("Error in nats a weight", ["Filter", "Mean", "RMS", "Exact, above white noise"], rows)
-    if result := harness.job("C1", fit_resnet):
-        title = f"C1. Nats a weight above white noise; the fit took {result['seconds']:.0f} s"
+    if result := harness.job("fitted", fit_resnet):
+        title = f"Nats a weight above white noise; the fit took {result['seconds']:.0f} s"
         table(title, result["gains"], [[f"{gain:.2f}" for gain in result["gains"].values()]])
-        priors = {"default": "default", "fitted": kg.GaborPrior.from_config(result["prior"])}
-        rows = []
-        for case in ("stem_7x7_32", "paper_cnn"):
-            jobs = [
-                harness.job(f"start/{case}/{k}", short_run, harness, case, bare(p))
-                for k, p in priors.items()
-            ]
-            rows.append([case, *(values and summary(np.array(values)[:, 1]) for values in jobs)])
-        table("The fitted prior as a start", ["Network", *priors], rows)
 
 
 if __name__ == "__main__":
