@@ -12,7 +12,8 @@ from benchmarks.runs import Start
 from benchmarks.small_data import SMALL_DATA, Trial, as_written, best_cell, with_stem
 from benchmarks.workloads import WORKLOADS
 
-L2_RATES = (0.0003, 0.003, 0.03, 0.1)
+STEM_L2_RATES = (0.03, 0.1, 0.3, 1.0)
+MODEL_L2_RATES = (0.001, 0.003, 0.01, 0.03)  # On every kernel.
 # Of half, once and twice each workload's rate, the best for Keras's start on validation data.
 RATE_FACTORS = {
     "resnet": 2,
@@ -20,7 +21,7 @@ RATE_FACTORS = {
     "mixer": 2,
     "transformer": 1,
     "photos": 2,
-    "waveform": 1,
+    "waveform": 2,
     "unet": 1,
 }
 
@@ -54,12 +55,12 @@ def penalized(start: Start, penalty: Any, num_layers: int | None = 1) -> Start:
     return attach
 
 
-def best_l2(harness: Harness, base: Trial, num_layers: int | None) -> str:
+def best_l2(harness: Harness, base: Trial, rates: Any, num_layers: int | None) -> str:
     def trial(rate: float) -> Trial:
         start = penalized(base.start, keras.regularizers.L2(rate), num_layers)
         return Trial(f"{base.name}/l2_{rate}", base.workload, start)
 
-    return best_cell(harness, {rate: trial(rate) for rate in L2_RATES})
+    return best_cell(harness, {rate: trial(rate) for rate in rates})
 
 
 def with_gabor_penalty(base: Trial) -> Trial:
@@ -72,10 +73,14 @@ def stem_table(harness: Harness) -> None:
     for name in ("waveform_300", "wide_stem_1000"):
         for label, start in (("keras", as_written), ("gabor", gabor_stem)):
             base = Trial(f"stem/{name}/{label}", SMALL_DATA[name], start)
-            l2 = best_l2(harness, base, num_layers=1) if start is as_written else ""
+            l2 = best_l2(harness, base, STEM_L2_RATES, num_layers=1) if start is as_written else ""
             rows.append(
                 [name, label, base.cell(harness), l2, with_gabor_penalty(base).cell(harness)]
             )
+    # Keras's start is best at twice this workload's rate.
+    base = Trial("stem/waveform_300/keras_2x", SMALL_DATA["waveform_300"], rate_factor=2)
+    cells = [base.cell(harness), "", with_gabor_penalty(base).cell(harness)]
+    rows.append(["waveform_300", "keras, at twice the rate", *cells])
     table("The stem's penalty", ["Workload", "Start", "None", "L2", "GaborRegularizer()"], rows)
 
 
@@ -100,7 +105,14 @@ def regularize_table(harness: Harness) -> None:
     for name, workload in SMALL_DATA.items():
         base = Trial(f"model/{name}/initialize", workload, initialized)
         ours = Trial(f"model/{name}/regularize", workload, regularized)
-        rows.append([name, base.cell(harness), best_l2(harness, base, None), ours.cell(harness)])
+        rows.append(
+            [
+                name,
+                base.cell(harness),
+                best_l2(harness, base, MODEL_L2_RATES, None),
+                ours.cell(harness),
+            ]
+        )
     table("After `initialize`", ["Workload", "None", "L2", "regularize"], rows)
 
 
