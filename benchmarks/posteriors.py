@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 import keras_gabor as kg
 from benchmarks import trained
 from benchmarks.harness import Harness, summary, table
-from benchmarks.trained import CAUTIOUS_RECIPES, RECIPES, SEEDS, UNFAMILIAR, Splits
+from benchmarks.trained import CAUTIOUS_RECIPES, GABOR_RECIPES, RECIPES, SEEDS, UNFAMILIAR, Splits
 
 Scores = dict[str, float]
 
@@ -106,10 +106,12 @@ def run_case(harness: Harness, name: str, splits: Splits, label: str) -> dict[st
         ]
         return [run for run in runs if run]
 
+    if label in GABOR_RECIPES:
+        return {"single": [], "variational": [], "evidence": for_seeds("evidence", evidence, [0])}
     results = {"single": for_seeds("laplace", one_model, SEEDS if label in RECIPES else [0])}
     results["variational"] = for_seeds("variational", lambda *args: variational(*args, label), [0])
     if label in RECIPES:
-        results["evidence"] = for_seeds("evidence", evidence, SEEDS)
+        results["evidence"] = for_seeds("evidence", evidence, [0])
         results["ensemble"] = harness.job(
             f"ensemble/{name}/{label}", lambda: ensemble([model(seed) for seed in SEEDS], splits)
         )
@@ -140,7 +142,8 @@ def main() -> None:
     harness, cases = Harness(__doc__), {}
     for name in UNFAMILIAR:
         splits = trained.load(harness, name)
-        for label in [*RECIPES, *(CAUTIOUS_RECIPES if name == "fashion_mnist" else [])]:
+        others = [*CAUTIOUS_RECIPES, *GABOR_RECIPES] if name == "fashion_mnist" else []
+        for label in [*RECIPES, *others]:
             cases[f"{name}, {label}"] = run_case(harness, name, splits, label)
     print_tables(cases)
 

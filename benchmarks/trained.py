@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers
 from PIL import Image
 
+import keras_gabor as kg
 from benchmarks.harness import Harness
 
 Split = tuple[np.ndarray, np.ndarray]
@@ -27,6 +28,7 @@ class Recipe:
     dropout: float = 0.0
     label_smoothing: float = 0.0
     epochs: int = 20
+    gabor_start: bool = False
 
 
 RECIPES = {"plain": Recipe(), "batch norm": Recipe(batch_norm=True)}
@@ -36,6 +38,7 @@ CAUTIOUS_RECIPES = {
     "dropout": Recipe(dropout=0.5),
     "label smoothing": Recipe(label_smoothing=0.1),
 }
+GABOR_RECIPES = {"Gabor start": Recipe(gabor_start=True)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +75,11 @@ def network(shape: tuple[int, ...], recipe: Recipe) -> keras.Model:
         norms = [layers.BatchNormalization(momentum=0.9)] if recipe.batch_norm else []
         return [layer, *norms, layers.ReLU()]
 
+    start = kg.GaborInitializer() if recipe.gabor_start else "glorot_uniform"
     return keras.Sequential(
         [
             keras.Input(shape),
-            *stage(layers.Conv2D(16, 5, 2, name="stem")),
+            *stage(layers.Conv2D(16, 5, 2, kernel_initializer=start, name="stem")),
             *stage(layers.Conv2D(32, 3, 2, name="middle")),
             layers.Flatten(),
             *stage(layers.Dense(64, name="hidden")),
@@ -98,7 +102,7 @@ def train(data: Split, recipe: Recipe, seed: int) -> tuple[keras.Model, float]:
 
 def trained(harness: Harness, name: str, data: Split, label: str, seed: int) -> keras.Model:
     """Return a trained model. Its weights are kept, for the next job that needs it."""
-    recipe = {**RECIPES, **CAUTIOUS_RECIPES}[label]
+    recipe = {**RECIPES, **CAUTIOUS_RECIPES, **GABOR_RECIPES}[label]
     path = Path(harness.options.out) / f"weights.{name}.{label}.{seed}.npz"
     if not path.exists():
         np.savez(path, *train(data, recipe, seed)[0].get_weights())

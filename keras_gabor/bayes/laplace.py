@@ -14,7 +14,7 @@ from keras_gabor.bayes.kronecker import Factors
 from keras_gabor.bayes.likelihoods import Choice, find_likelihoods
 from keras_gabor.bayes.linearized import Laplace, batch_size_of, moments_of, slot_with_bias
 from keras_gabor.bayes.names import named_variables
-from keras_gabor.bayes.network import Network
+from keras_gabor.bayes.network import MAX_PADDING, Network
 from keras_gabor.bayes.noise import residual_deviations, set_noise
 from keras_gabor.bayes.normal_priors import normal_form
 from keras_gabor.bayes.posterior import Posterior
@@ -113,7 +113,9 @@ class _Fit:
         self.network, self.slots, self.epochs = network, slots, epochs
         self.random = make_generator(seed)
         self.taps = Taps(network, slots)
-        self.linear = linear_heads(self.taps, epochs.first[: network.batch_size].x)
+        # The fewest examples that need no compilation of their own.
+        probe = epochs.first[: network.batch_size // MAX_PADDING]
+        self.linear = linear_heads(self.taps, probe.x)
         self.heads = self.linear if len(self.linear) == len(slots) else None
         self.batch_size = batch_size_of(network, self.heads)
         self.learned_noise = residual_deviations(network, epochs.batches(network.batch_size))

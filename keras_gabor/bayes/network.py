@@ -122,7 +122,7 @@ class Network:
     @functools.cached_property
     def forward(self) -> "Compiled":
         """`parameters`, compiled. Call it with the tensors and a batch of inputs."""
-        return Compiled(self.parameters)
+        return Compiled(self.parameters, self.batch_size)
 
 
 def join(values: Iterable[Any]) -> np.ndarray:
@@ -135,9 +135,9 @@ class Compiled:
     Each batch size needs a compilation of its own, so batches are padded to a few sizes.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], usual_size: int) -> None:
         self._function = compiled(function)
-        self._sizes: set[int] = set()
+        self._sizes = {usual_size}
 
     def _padded_size(self, count: int) -> int:
         if keras.backend.backend() == "torch":  # It compiles nothing.

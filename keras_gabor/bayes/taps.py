@@ -44,7 +44,8 @@ class Taps:
 
     def __init__(self, network: Network, slots: Sequence[Slot]) -> None:
         self.network, self.slots = network, list(slots)
-        self._forward, self._backward = Compiled(self._watch), Compiled(self._differentiate)
+        self._forward = Compiled(self._watch, network.batch_size)
+        self._backward = Compiled(self._differentiate, network.batch_size)
 
     def forward(self, x: Any) -> tuple[list[np.ndarray], ByLayer]:
         """Return each output's parameters, and the layers' inputs."""
