@@ -113,9 +113,12 @@ def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]
 def _collect(
     draft: Draft, targets: Sequence[Target], sample: Sample, modes: Sequence[Any], noise: bool
 ) -> list[_Collector]:
-    """Run an equal part of the sample for each set of layers that use the batch's statistics."""
+    """Run the sample. Each mode lists the layers that use the batch's statistics.
+
+    Of two modes, the first gets a quarter of the examples.
+    """
     collectors = [_Collector(target, len(sample)) for target in targets]
-    parts = np.array_split(np.arange(len(sample)), len(modes))
+    parts = np.split(np.arange(len(sample)), [len(sample) // 4] if len(modes) > 1 else [])
     for part, batch_norms in zip(parts, modes, strict=True):
         function = inputs_of(draft, [target.slot for target in targets], batch_norms, noise)
         for rows, batch, (inputs, masks, skips) in measure(draft, sample.examples[part], function):
@@ -134,10 +137,10 @@ def collect_rows(
         exact: False if fresh batch norm does not have its moving statistics yet.
     """
     structure = draft.structure
-    # Trained batch norm keeps its moving statistics, though training will use each batch's. Half
-    # of the rows come from each mode, so that the head suits both, and the drift between them.
+    # Trained batch norm keeps its moving statistics, though training will use each batch's. The
+    # rows come from both modes, so that the head suits both, and the drift between them.
     unset = [n for n in structure.batch_norms if id(n.moving_mean) not in draft.ours]
-    modes = [[], unset] if unset and len(sample) > 2 else [[]]
+    modes = [[], unset] if unset and len(sample) >= 4 else [[]]
     if not exact:
         modes = [structure.batch_norms]
     results = [c.rows(sample) for c in _collect(draft, targets, sample, modes, noise=False)]
