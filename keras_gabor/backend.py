@@ -60,34 +60,28 @@ def outside_trace() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def gradients(
-    function: Callable[[list[Tensor]], Tensor], values: list[Tensor], directions: np.ndarray
-) -> list[list[np.ndarray]]:
-    """For each direction, return the gradients of `direction @ function(values)`."""
+def pullback(
+    function: Callable[[list[Tensor]], Tensor], values: list[Tensor]
+) -> Callable[[Tensor], list[Tensor]]:
+    """Return a function from a direction to the gradients of `direction @ function(values)`."""
     name = keras.backend.backend()
     module = importlib.import_module(name)
     if name == "jax":
-        output, pullback = module.vjp(function, values)
-        found = [pullback(keras.ops.array(d, dtype_of(output)))[0] for d in directions]
-    elif name == "torch":
+        backward = module.vjp(function, values)[1]
+        return lambda direction: backward(direction)[0]
+    if name == "torch":
         values = [value.detach().requires_grad_() for value in values]
         with module.enable_grad():
             output = function(values)
         options = {"retain_graph": True, "materialize_grads": True}
-        found = [
-            module.autograd.grad(output, values, keras.ops.array(d, dtype_of(output)), **options)
-            for d in directions
-        ]
-    else:
-        with module.GradientTape(persistent=True) as tape:
-            tape.watch(values)
-            output = function(values)
-        found = [
-            tape.gradient(output, values, keras.ops.array(d, dtype_of(output)), "zero")
-            for d in directions
-        ]
-        found = [list(map(module.convert_to_tensor, each)) for each in found]  # Some are sparse.
-    return [list(map(to_numpy, each)) for each in found]
+        return lambda direction: module.autograd.grad(output, values, direction, **options)
+    with module.GradientTape(persistent=True) as tape:
+        tape.watch(values)
+        output = function(values)
+    # An embedding's gradient comes as slices, which the conversion makes dense.
+    return lambda direction: [
+        module.convert_to_tensor(part) for part in tape.gradient(output, values, direction, "zero")
+    ]
 
 
 def gram(rows: np.ndarray) -> np.ndarray:

@@ -141,6 +141,9 @@ def test_curves_give_every_prior_the_same_batches_of_a_stream(cnn, fashion):
     )
     assert np.ptp(first.values) > 0
     np.testing.assert_array_equal(first.values, second.values)
+    no_weight = dict.fromkeys(range(10), 0)
+    idle = kg.diagnostics.training_curves(cnn, data, priors="he", class_weight=no_weight, **options)
+    assert not np.ptp(idle.values, axis=1).any()
 
 
 def test_curves_train_as_fit_does(fashion):

@@ -177,8 +177,10 @@ def training_curves(
     if validation.read([0]).y is None:
         raise invalid("validation_data", "inputs with labels", "no labels")
     data = Data(model, x, y, sample_weight, class_weight)
-    if tape := tape_of(data, num_runs * num_steps) if data.is_stream else None:
-        data = Data(model, tape)
+    tape = None
+    if data.is_stream:  # It is recorded without class weights, which may differ between calls.
+        tape = tape_of(Data(model, x), num_runs * num_steps)
+        data = Data(model, tape, class_weight=class_weight)
     first = data.first()
     structure = Structure(model, first.x)
     trainer = Trainer(structure, first)
@@ -197,7 +199,9 @@ def training_curves(
             start_seconds.append(time.perf_counter() - began)
             trainer.restart([draft.tensor(variable) for variable in model.variables])
             if tape:
-                batches = tape.batches(index * num_steps)
+                batches: Iterator[Batch] = map(
+                    data.with_class_weights, tape.batches(index * num_steps)
+                )
             else:
                 batches = shuffled_batches(next(data.epoch()), batch_size, order)
             for count in np.diff(steps, prepend=0):

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor, eager, gradients, tensor_of, to_numpy
+from keras_gabor.backend import Tensor, eager, pullback, tensor_of, to_numpy
 from keras_gabor.checks import check_number
 from keras_gabor.fitting.draft import Draft, Stage, Step
 from keras_gabor.fitting.passes import inputs_of
@@ -23,7 +23,7 @@ from keras_gabor.inputs.batches import as_tensors
 
 NUM_DIRECTIONS = 3
 MAX_ACTIVATIONS = 2**24
-MIN_EXAMPLES, MAX_EXAMPLES = 4, 64
+MIN_EXAMPLES, MAX_EXAMPLES = 2, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,13 +123,16 @@ def _curvatures(draft: Draft, staged: dict[int, Tensor], x: Any) -> dict[int, fl
         for index, output in enumerate(outputs):
             rows = ops.reshape(output, (-1, output.shape[-1]))
             parts.append(_loss_root(ops.mean(rows, axis=0), rows, families.get(index)))
-        return ops.concatenate(parts)
+        return ops.cast(ops.concatenate(parts), "float32")
 
     widths = [output.shape[-1] for output in structure.outputs]
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (NUM_DIRECTIONS, sum(widths)))
     directions = signs / np.sqrt(np.repeat(widths, widths))
-    found = gradients(mean_outputs, [state[id(weight)] for weight in weights], directions)
-    squares = [[np.sum(np.square(part, dtype="float64")) for part in each] for each in found]
+    gradients = pullback(mean_outputs, [state[id(weight)] for weight in weights])
+    squares = [
+        [np.sum(np.square(to_numpy(part)), dtype="float64") for part in gradients(direction)]
+        for direction in ops.unstack(ops.array(directions, "float32"))
+    ]
     return dict(zip(map(id, weights), np.mean(squares, axis=0), strict=True))
 
 

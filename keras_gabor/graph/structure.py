@@ -38,9 +38,9 @@ class Structure(Flow):
 
     def _patch_shape(self, slot: Slot) -> Shape | None:
         """Find whether a Dense layer's tokens are square patches that tile an image."""
-        tokens = self.trace.inputs.get(id(slot.caller), np.zeros(0))
+        has_tokens = len(self.trace.input_shapes.get(id(slot.caller), ())) > 1
         for image in tree.flatten(self.example):
-            if len(image.shape) == 4 and tokens.ndim > 2:
+            if len(image.shape) == 4 and has_tokens:
                 channels = image.shape[-1]
                 side = math.isqrt(slot.fan_in // channels)
                 if side > 1 and side * side * channels == slot.fan_in:

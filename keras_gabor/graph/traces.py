@@ -6,6 +6,7 @@ whatever else changes depends on that layer, with no other kernel in between.
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ class Trace:
     """What one run saw. Layers are keyed by their `id`, in the order of their first calls.
 
     Attributes:
-        inputs: The input of each kernel layer and each batch norm.
+        inputs: A checksum of the input of each kernel layer and each batch norm.
         input_shapes: That of every layer, after the batch.
         sizes_before: How many activations the model has made when each layer returns.
         flattened: The shape that was flattened on the way to a kernel layer or, under None, to
@@ -32,7 +33,7 @@ class Trace:
         last: The kernel layer that was called last.
     """
 
-    inputs: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    inputs: dict[int, int] = dataclasses.field(default_factory=dict)
     input_shapes: dict[int, Shape] = dataclasses.field(default_factory=dict)
     sizes_before: dict[int, int] = dataclasses.field(default_factory=dict)
     flattened: dict[int | None, Shape] = dataclasses.field(default_factory=dict)
@@ -43,7 +44,7 @@ class Trace:
     paths: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
 
 
-def same(first: np.ndarray, second: np.ndarray) -> bool:
+def same(first: Any, second: Any) -> bool:
     return np.array_equal(first, second, equal_nan=True)
 
 
@@ -114,7 +115,7 @@ class Tracer:
                 image = shape[1:]
                 trace.flattened[None] = image[1:] + image[:1] if is_channels_first(layer) else image
             if kind == "batch_norm" or id(layer) in self._kernel_layers:
-                trace.inputs.setdefault(id(layer), to_numpy(first))
+                trace.inputs.setdefault(id(layer), zlib.crc32(to_numpy(first).tobytes()))
             if id(layer) in self._kernel_layers:
                 trace.flattened[id(layer)] = trace.flattened.pop(None, ())
                 trace.last = id(layer)

@@ -270,10 +270,14 @@ class Data:
         check_finite(weight, "sample weights")
         if any(array is not None and array.min() < 0 for array in tree.flatten(weight)):
             raise ValueError("The sample weights must not be negative.")
-        if self._class_weight:
-            by_class = _example_weights(y, self._class_weight)
-            weight = by_class if weight is None else scale_rows(weight, by_class)
-        return Batch(x, y, weight)
+        return self.with_class_weights(Batch(x, y, weight))
+
+    def with_class_weights(self, batch: Batch) -> Batch:
+        if not self._class_weight:
+            return batch
+        by_class = _example_weights(batch.y, self._class_weight)
+        weight = by_class if batch.weight is None else scale_rows(batch.weight, by_class)
+        return Batch(batch.x, batch.y, weight)
 
 
 def _check_lengths(name: str, arrays: Any, count: int) -> None:
