@@ -155,6 +155,13 @@ def test_a_pooled_head_is_fitted_only_under_a_mean(pooling, action):
     assert start.layers["head"].action == action
 
 
+def test_a_head_whose_positions_do_not_map_to_the_targets_is_left_as_drawn(scenes):
+    x, y = scenes
+    images = keras.Input(x.shape[1:])
+    model = keras.Model(images, keras.ops.mean(layers.Conv2D(3, 1, name="head")(images), axis=1))
+    assert "do not map" in kg.initialize(model, x, y[:, 0]).layers["head"].reason
+
+
 def test_a_loss_of_your_own_may_take_any_targets():
     model = linear(layers.Dense(2))
     model.compile("adam", lambda y, output: output[:, 1] + (y - output[:, 0]) ** 2)

@@ -128,6 +128,22 @@ def _collect(
     return collectors
 
 
+def _noises(
+    draft: Draft, targets: Sequence[Target], sample: Sample, batch_norms: Any
+) -> list[Noise | None]:
+    """Run some examples with and without the noise of training, and compare the features."""
+    if not draft.structure.has_noise:
+        return [None] * len(targets)
+    count = max(len(sample) // 8, CHEAP_ACTIVATIONS // draft.structure.activation_size)
+    few = sample.balanced(np.clip(count, MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES))
+    clean, noisy = (
+        [collector.features for collector in _collect(draft, targets, few, [batch_norms], noise)]
+        for noise in (False, True)
+    )
+    pairs = zip(clean, noisy, strict=True)
+    return [None if np.array_equal(*pair) else Noise.measure(*pair) for pair in pairs]
+
+
 def collect_rows(
     draft: Draft, targets: Sequence[Target], sample: Sample, *, exact: bool = True
 ) -> list[Rows]:
@@ -143,25 +159,13 @@ def collect_rows(
     modes = [[], unset] if unset and len(sample) >= 4 else [[]]
     if not exact:
         modes = [structure.batch_norms]
-    results = [c.rows(sample) for c in _collect(draft, targets, sample, modes, noise=False)]
-    noises: list[Noise | None] = [None] * len(targets)
-    if structure.has_noise:
-        count = max(len(sample) // 8, CHEAP_ACTIVATIONS // structure.activation_size)
-        few = sample.balanced(np.clip(count, MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES))
-        clean, noisy = (_collect(draft, targets, few, modes[:1], noise) for noise in (False, True))
-        noises = [
-            None
-            if np.array_equal(a.features, b.features)
-            else Noise.measure(a.features, b.features)
-            for a, b in zip(clean, noisy, strict=True)
-        ]
-    return [
-        dataclasses.replace(
-            rows,
-            features=rows.features.reshape(-1, *structure.unflattened(target.slot, width)),
-            use_bias=target.slot is None or draft.has_free_bias(target.slot),
-            noise=noise,
-        )
-        for target, rows, noise in zip(targets, results, noises, strict=True)
-        for width in rows.features.shape[1:]
-    ]
+    collectors = _collect(draft, targets, sample, modes, noise=False)
+    noises = _noises(draft, targets, sample, modes[0])
+    results = []
+    for target, collector, noise in zip(targets, collectors, noises, strict=True):
+        rows = collector.rows(sample)
+        map_shape = structure.unflattened(target.slot, rows.features.shape[1])
+        features = rows.features.reshape(-1, *map_shape)
+        use_bias = target.slot is None or draft.has_free_bias(target.slot)
+        results.append(dataclasses.replace(rows, features=features, use_bias=use_bias, noise=noise))
+    return results

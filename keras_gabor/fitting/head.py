@@ -78,7 +78,13 @@ class FitHead(Step):
             head_sample(draft.sample, t.task, t.slot.fan_in, most) for t in targets if t.slot
         ]
         sample = min(samples, key=len)
-        for target, rows in zip(targets, collect_rows(draft, targets, sample), strict=True):
+        try:
+            all_rows = collect_rows(draft, targets, sample)
+        except NoSignal as error:
+            for target in targets:
+                draft.note(target.slot, "drawn", f"the head was not fitted. {error}")
+            return
+        for target, rows in zip(targets, all_rows, strict=True):
             assert target.slot is not None
             try:
                 self._fit(draft, target.slot, target.task, rows)
