@@ -190,7 +190,7 @@ def _task(outputs: Sequence[Output], index: int, targets: np.ndarray, own_loss: 
         raise ValueError(
             f"The targets do not fit the output, whose shape after the batch is {output.shape}. "
             f"Received: {targets.shape[1:-1]} positions with {targets.shape[-1]} columns. If your "
-            "loss takes targets of another form, pass `head=False`."
+            "loss takes targets of another form, `initialize` needs `head=False`."
         )
     stated = family_of_loss(own_loss)
     is_sparse = targets.shape[-1] != width
