@@ -128,6 +128,7 @@ def initialize(
     Example:
         >>> (x, y), _ = kg.data.load_sample()
         >>> model = kg.data.paper_cnn((28, 28, 1), num_classes=10)
+        >>> model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         >>> print(kg.initialize(model, x / 255, y, seed=0))
         layer  action  why
         stem   fitted  the stem, calibrated on the inputs
