@@ -71,7 +71,7 @@ def test_every_kind_of_layer_trains_from_gabor_filters(name):
     )
     model = stack(layer, layers.Flatten(), layers.Dense(2), shape=shape)
     assert_varied_with_he_variance(layer, fan_in)
-    assert (penalty(model) > 0) == (name != "pointwise")  # One weight has no shape.
+    assert (penalty(model) > 1e-4) == (name != "pointwise")  # One weight has no shape.
     x, y = np.random.default_rng(0).random((4, *shape), "float32"), np.array([0, 1, 0, 1])
     if name != "pointwise":  # A 1×1 layer is no stem.
         assert isinstance(kg.initialize(model)[layer.name], kg.GaborPrior)

@@ -25,7 +25,8 @@ class Trace:
 
     Attributes:
         inputs: A checksum of the input of each kernel layer and each batch norm.
-        input_shapes: That of every layer, after the batch.
+        first_channels: Each batch norm's input at its first position.
+        input_shapes: The shape of every layer's input, after the batch.
         sizes_before: How many activations the model has made when each layer returns.
         flattened: The shape that was flattened on the way to a kernel layer or, under None, to
             the output.
@@ -34,6 +35,7 @@ class Trace:
     """
 
     inputs: dict[int, int] = dataclasses.field(default_factory=dict)
+    first_channels: dict[int, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     input_shapes: dict[int, Shape] = dataclasses.field(default_factory=dict)
     sizes_before: dict[int, int] = dataclasses.field(default_factory=dict)
     flattened: dict[int | None, Shape] = dataclasses.field(default_factory=dict)
@@ -115,7 +117,11 @@ class Tracer:
                 image = shape[1:]
                 trace.flattened[None] = image[1:] + image[:1] if is_channels_first(layer) else image
             if kind == "batch_norm" or id(layer) in self._kernel_layers:
-                trace.inputs.setdefault(id(layer), zlib.crc32(to_numpy(first).tobytes()))
+                values = to_numpy(first)
+                trace.inputs.setdefault(id(layer), zlib.crc32(values.tobytes()))
+            if kind == "batch_norm":
+                channels = np.moveaxis(values, layer.axis, -1)[(0,) * (values.ndim - 1)]
+                trace.first_channels.setdefault(id(layer), tuple(channels.tolist()))
             if id(layer) in self._kernel_layers:
                 trace.flattened[id(layer)] = trace.flattened.pop(None, ())
                 trace.last = id(layer)

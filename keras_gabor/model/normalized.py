@@ -1,17 +1,10 @@
 """Which kernels batch norm follows, so that their size has no effect on the model's output."""
 
-from typing import Any
-
 import numpy as np
 
 from keras_gabor.graph.kinds import is_channels_first
 from keras_gabor.graph.slots import Kernels
 from keras_gabor.graph.structure import Structure
-
-
-def _first_position(layer: Any, inputs: np.ndarray) -> tuple[float, ...]:
-    channels_last = np.moveaxis(inputs, layer.axis, -1)
-    return tuple(channels_last.reshape(-1, channels_last.shape[-1])[0])
 
 
 def normalized_kernels(kernels: Kernels) -> set[str]:
@@ -32,6 +25,6 @@ def normalized_kernels(kernels: Kernels) -> set[str]:
         shape = structure.tracer.output_shapes[id(slot.layer)]
         width = shape[1 if is_channels_first(slot.layer) else -1]
         codes[id(slot.layer)] = random.integers(1, 256, width)  # Exact even in bfloat16.
-    inputs = structure.tracer(given=codes).inputs
-    seen = {_first_position(norm, inputs[id(norm)]) for norm in structure.batch_norms}
+    trace = structure.tracer(given=codes)
+    seen = {trace.first_channels[id(norm)] for norm in structure.batch_norms}
     return {slot.name for slot in slots if tuple(codes[id(slot.layer)]) in seen}
