@@ -173,13 +173,13 @@ def find_task(outputs: Sequence[Output], index: int, batch: Batch, loss: Any = N
     own_loss = select(loss, outputs, index, "loss")
     if targets is None or (own_loss is None and loss is not None):
         return None
+    if own_loss is None or family_of_loss(own_loss) is not None:
+        return _task(outputs, index, arranged(output, targets), own_loss)
     try:
         task = _task(outputs, index, arranged(output, targets), own_loss)
         task.read(batch)
     except ValueError:
-        if own_loss is not None and family_of_loss(own_loss) is None:
-            return None  # A loss that we do not know may take targets of any form.
-        raise
+        return None  # A loss that we do not know may take targets of any form.
     return task
 
 
