@@ -27,6 +27,7 @@ from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
 from keras_gabor.tfp import tf, tfp
 
+# TFP's `windowed_adaptive_nuts` does the same, but a short run of it takes three times as long.
 # The scales are re-estimated after these shares of the warm-up, from the draws since the last.
 WINDOWS = (0.15, 0.3, 0.5, 0.8)
 DIVERGENCE = 1000.0  # Stan's limit on the change in energy along a path.
