@@ -131,14 +131,16 @@ def test_a_hidden_dense_layer_keeps_what_a_linear_head_would_know(fashion):
 
 
 def test_balance_changes_no_decision_and_steps_aside_for_adam(fashion):
-    logits = []
+    logits, widths = [], []
     for optimizer in ("sgd", "adam"):
         model = stack(conv(), layers.GlobalAveragePooling2D(), layers.Dense(10))
         model.compile(optimizer, LOSS)
-        kg.initialize(model, *fashion[0], seed=0)
+        prior = kg.initialize(model, *fashion[0], seed=0)[model.layers[-1].name]
+        widths.append(prior.stddev / np.sqrt(np.mean(prior.mean**2)))
         logits.append(value(model(fashion[1][0])))
     factor = logits[0].std() / logits[1].std()
     assert factor < 0.8
+    assert widths == pytest.approx([1 / factor, 1], rel=1e-2)  # The head may grow back.
     assert_same([logits[0] / factor], [logits[1]], 1e-3)
 
 

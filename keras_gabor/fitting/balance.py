@@ -20,6 +20,7 @@ from keras_gabor.fitting.passes import inputs_of
 from keras_gabor.graph.hooks import run
 from keras_gabor.graph.slots import Slot
 from keras_gabor.inputs.batches import as_tensors
+from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 
 NUM_DIRECTIONS = 3
 MAX_ACTIVATIONS = 2**24
@@ -182,6 +183,10 @@ def _rescale_heads(
             mean = np.tile(rows.reshape(-1, rows.shape[-1]).mean(axis=0), head.num_pixels)
             shift = (1 - temperature) * (mean @ draft.kernel(head) + draft.value(head.bias))
         draft.rescale(head, factor, temperature, shift)
+        prior = draft.priors[head]
+        if isinstance(prior, FeatureSpecificPrior) and not prior.noise:
+            # As a penalty or in inference, the prior must let the head grow back to its fit.
+            draft.priors[head] = prior.replace(stddev=prior.stddev / temperature)
         if temperature < 0.99:
             note = draft.notes[head.name]
             reason = f"{note.reason}, and scaled by {temperature:.2f} to be safe under SGD"
