@@ -15,7 +15,6 @@ import numpy as np
 import keras_gabor as kg
 from keras_gabor.diagnostics.results import plain, standard_error
 
-DATA_SETS = ("cifar10", "fashion_mnist", "mnist")
 SEEDS = range(5)
 NUM_HELD_OUT = 5000
 Split = tuple[np.ndarray, np.ndarray]
@@ -94,12 +93,16 @@ def table(title: str, header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> N
         print("| " + " | ".join("" if cell is None else str(cell) for cell in row) + " |")
 
 
-def time_in_turn(functions: dict[str, Callable[[], Any]], rounds: int = 5) -> dict[str, float]:
+def time_in_turn(
+    functions: dict[str, Callable[[], Any]],
+    rounds: int = 5,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Return each function's median seconds. They take turns, so drift affects all alike."""
     times: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
-            start = time.perf_counter()
+            start = clock()
             function()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: float(np.median(values)) for name, values in times.items()}

@@ -6,7 +6,6 @@ since it reports the peak memory of the whole process.
 
 import resource
 import time
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,20 +14,9 @@ from keras import layers
 
 import keras_gabor as kg
 from benchmarks import trained
-from benchmarks.harness import Harness, table
+from benchmarks.harness import Harness, table, time_in_turn
 
 BATCH_SIZE = 256  # For laplace-torch and for `predict`. Both are slower at Keras's default of 32.
-
-
-def seconds_in_turn(functions: dict[str, Callable[[], Any]], rounds: int = 3) -> dict[str, float]:
-    """Return each function's median CPU time."""
-    times: dict[str, list[float]] = {name: [] for name in functions}
-    for _ in range(rounds):
-        for name, function in functions.items():
-            start = time.process_time()
-            function()
-            times[name].append(time.process_time() - start)
-    return {name: float(np.median(values)) for name, values in times.items()}
 
 
 def native_copy(model: Any) -> Any:
@@ -84,14 +72,16 @@ def against_laplace_torch(harness: Harness, name: str, label: str) -> dict[str, 
         return torch.cat([rival(part) for part in test_images.split(BATCH_SIZE)]).numpy()
 
     rival, ours = fit_rival(), kg.bayes.fit_laplace(model, x, y)
-    results = seconds_in_turn(
+    results = time_in_turn(
         {
             "fit": lambda: kg.bayes.fit_laplace(model, x, y),
             "rival fit": fit_rival,
             "predict": lambda: ours.predict(x_test),
             "rival predict": predict_rival,
             "plain predict": lambda: model.predict(x_test, BATCH_SIZE, verbose=0),
-        }
+        },
+        3,
+        time.process_time,
     )
     # For the comparison of values, both get a standard normal prior and no tempering.
     unit = {"head": kg.VarianceScalingPrior(1.0, "none")}
@@ -114,7 +104,7 @@ def against_predict(harness: Harness, name: str, label: str) -> dict[str, float]
         "predict": lambda: posterior.predict(x),
         "plain predict": lambda: model.predict(x, BATCH_SIZE, verbose=0),
     }
-    return seconds_in_turn(functions, 7)
+    return time_in_turn(functions, 7, time.process_time)
 
 
 class RandomFeatures(keras.utils.PyDataset):

@@ -10,7 +10,6 @@ from keras_gabor.fitting.draft import Draft
 from keras_gabor.fitting.features import Target, collect_rows
 from keras_gabor.fitting.head import FitHead, head_sample
 from keras_gabor.fitting.head_priors import (
-    PAPER_EXAMPLES_PER_CLASS,
     PRESETS,
     prior_from_rows,
     task_without_a_head,
@@ -56,8 +55,5 @@ def fit_to_backbone(
     states = layer_states(structure)
     draft.fresh = {key for key, state in states.items() if state is not State.TRAINED}
     SetBatchNorm().apply(draft)
-    most = FitHead().num_examples
-    if preset == "paper":
-        most = PAPER_EXAMPLES_PER_CLASS * max(task.width, 2)
-    sample = head_sample(sample, task, num_features, most)
+    sample = head_sample(sample, task, num_features, FitHead(preset).most_examples(task))
     return prior_from_rows(collect_rows(draft, [Target(None, task)], sample)[0], preset)

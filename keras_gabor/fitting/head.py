@@ -66,14 +66,17 @@ class FitHead(Step):
             raise invalid("ridge", "a `Ridge`", self.ridge)
         check_count("num_examples", self.num_examples)
 
+    def most_examples(self, task: Task) -> int:
+        if self.preset == "paper":
+            return PAPER_EXAMPLES_PER_CLASS * max(task.width, 2)
+        return self.num_examples
+
     def apply(self, draft: Draft) -> None:
         targets = [Target(t.output.head, t) for t in draft.tasks if t.output.head in draft.priors]
         if not targets:
             return
         assert draft.sample is not None
-        most = self.num_examples
-        if self.preset == "paper":
-            most = PAPER_EXAMPLES_PER_CLASS * max(targets[0].task.width, 2)
+        most = self.most_examples(targets[0].task)
         samples = [
             head_sample(draft.sample, t.task, t.slot.fan_in, most) for t in targets if t.slot
         ]

@@ -12,7 +12,7 @@ from keras_gabor.fitting.rows import Noise, Rows, target_matrix
 from keras_gabor.graph.outputs import Output
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.labels import as_numbers, check_finite_targets, class_indices
-from keras_gabor.inputs.tasks import Task, family_of_loss, find_task
+from keras_gabor.inputs.tasks import UNLABELLED, Task, family_of_loss, find_task
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 
 PRESETS = ("default", "paper")
@@ -82,7 +82,7 @@ def task_without_a_head(
     elif width == 1 and family_of_loss(loss) in (None, "categorical"):
         check_finite_targets(targets)
         if not np.any(targets % 1):
-            ignored = [255, -1, -100] if positions else []
+            ignored = UNLABELLED if positions else ()
             labels = targets[~np.isin(targets, [*ignored, getattr(loss, "ignore_class", np.nan)])]
             width = max(int(class_indices(labels, None).max()) + 1, 2)
     if positions and targets.ndim > len(positions):  # The head's output may be resized.
