@@ -88,6 +88,13 @@ def test_from_data_leaves_the_backbone_and_keeps_no_examples(fashion):
         head((5, 10))
 
 
+def test_from_data_counts_the_classes_of_long_sorted_arrays():
+    labels = np.repeat([0, 1, 2], 40)
+    x = np.random.default_rng(0).normal(labels[:, None, None], size=(120, 10_000, 1))
+    backbone = stack(layers.GlobalAveragePooling1D(), shape=(10_000, 1))
+    assert kg.FeatureSpecificInitializer.from_data(backbone, x, labels).prior.mean.shape == (1, 3)
+
+
 def test_binary_head_has_one_output():
     features, labels = blobs(40, 8, classes=2, gap=3)
     head = kg.FeatureSpecificInitializer.from_data(

@@ -40,7 +40,9 @@ def fit_to_backbone(
             f"The backbone outputs a map of shape {shapes[0]}, but the targets have no positions. "
             "End it with Flatten or a global pooling."
         )
-    task = task_without_a_head(first.y, tuple(positions), num_outputs, loss)
+    # Arrays may be sorted by class, so all of their labels are needed to count the classes.
+    targets = first.y if data.is_stream else next(data.epoch()).y
+    task = task_without_a_head(targets, tuple(positions), num_outputs, loss)
     if num_outputs is None and task.is_sparse and data.is_stream:
         # The first batch may lack the last classes, so the sample must show how many there are.
         sample = sample_for(structure, data, [])
