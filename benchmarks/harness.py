@@ -17,7 +17,7 @@ from keras_gabor.diagnostics.results import plain, standard_error
 
 SEEDS = range(5)
 NUM_HELD_OUT = 5000
-Split = tuple[np.ndarray, np.ndarray]
+type Split = tuple[np.ndarray, np.ndarray]
 
 
 class Harness:

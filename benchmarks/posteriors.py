@@ -13,7 +13,7 @@ from benchmarks import trained
 from benchmarks.harness import Harness, summary, table
 from benchmarks.trained import CAUTIOUS_RECIPES, GABOR_RECIPES, RECIPES, SEEDS, UNFAMILIAR, Splits
 
-Scores = dict[str, float]
+type Scores = dict[str, float]
 
 
 def auroc(familiar: np.ndarray, unfamiliar: np.ndarray) -> float:

@@ -14,8 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from benchmarks.workloads import Workload
 from keras_gabor.diagnostics.training import training_loop
 
-Split = tuple[np.ndarray, np.ndarray]
-Start = Callable[[keras.Model, np.ndarray, np.ndarray, int], Any]
+type Split = tuple[np.ndarray, np.ndarray]
+type Start = Callable[[keras.Model, np.ndarray, np.ndarray, int], Any]
 
 UNLABELLED = 11  # CamVid's label for pixels of no class.
 MAX_SHIFT = 2

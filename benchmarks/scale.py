@@ -13,7 +13,7 @@ import keras_gabor as kg
 from benchmarks.harness import Harness, table
 
 CAP = 12 * 2**30
-Steps = dict[str, Callable[[], Any]]
+type Steps = dict[str, Callable[[], Any]]
 
 
 def pixels(count: int, side: int) -> np.ndarray:

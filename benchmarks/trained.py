@@ -12,7 +12,7 @@ from PIL import Image
 import keras_gabor as kg
 from benchmarks.harness import Harness
 
-Split = tuple[np.ndarray, np.ndarray]
+type Split = tuple[np.ndarray, np.ndarray]
 
 # Each data set, and the one whose images are out of its distribution.
 UNFAMILIAR = {"fashion_mnist": "mnist", "mnist": "fashion_mnist", "cifar10": "flowers"}

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-Tensor = Any
-Shape = tuple[int, ...]
+type Tensor = Any
+type Shape = tuple[int, ...]
 
 MAX_BLOCK_VALUES = 2**23
 

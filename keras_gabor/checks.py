@@ -33,7 +33,7 @@ def check_count(name: str, value: Any, low: int = 1, high: int = 2**31) -> int:
     return int(value)
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+def check_choice[Value](name: str, value: Value, choices: Collection[Any]) -> Value:
     if value not in list(choices):
         raise invalid(name, f"one of {list(choices)}", value)
     return value

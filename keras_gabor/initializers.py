@@ -1,6 +1,6 @@
 """A prior as a Keras initializer: one draw."""
 
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -122,7 +122,7 @@ class FeatureSpecificInitializer(PriorInitializer):
         loss: Any = None,
         sample_weight: Any = None,
         class_weight: dict[int, float] | None = None,
-    ) -> "FeatureSpecificInitializer":
+    ) -> Self:
         """Fit the prior to what `backbone` outputs in training. The backbone is left as it is.
 
         Args:

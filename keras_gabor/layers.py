@@ -1,6 +1,6 @@
 """Convolutions that train the parameters of their Gabor filters."""
 
-from typing import Any
+from typing import Any, Self, override
 
 import keras
 import numpy as np
@@ -188,7 +188,7 @@ class _GaborConv(keras.layers.Layer):
         return {**config, "prior": prior, "seed": self.seed, "weight_format": self._weight_format}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "_GaborConv":
+    def from_config(cls, config: dict[str, Any]) -> Self:
         if "prior" in config:  # Or else it is a plain convolution's config.
             config = {"weight_format": 1, **config}
         return super().from_config(config)
@@ -231,6 +231,7 @@ class GaborConv1D(_GaborConv, keras.layers.Conv1D):
         check_choice("filter_bank", filter_bank, [True, False, None])
         self.filter_bank = prior is None if filter_bank is None else filter_bank
 
+    @override
     def _start(self) -> dict[str, np.ndarray]:
         latents = super()._start()
         del latents["orientation"], latents["aspect"]
@@ -241,6 +242,7 @@ class GaborConv1D(_GaborConv, keras.layers.Conv1D):
             latents.update(wavelength=wavelengths[ranks], sigma=sigmas[ranks])
         return latents
 
+    @override
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "filter_bank": self.filter_bank}
 

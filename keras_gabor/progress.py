@@ -3,11 +3,9 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import keras
 
-Item = TypeVar("Item")
 QUIET_SECONDS = 2.0
 LOG_SECONDS = 10.0  # The least time between two lines of a log.
 MAX_LOG_LINES = 10
@@ -19,7 +17,9 @@ def _can_redraw() -> bool:
     return is_notebook or (hasattr(sys.stdout, "isatty") and sys.stdout.isatty())
 
 
-def progress(items: Iterable[Item], total: int, unit: str, verbose: bool | None) -> Iterator[Item]:
+def progress[Item](
+    items: Iterable[Item], total: int, unit: str, verbose: bool | None
+) -> Iterator[Item]:
     """Yield `items`. Progress shows always if `verbose`, never if False, and if None, when slow."""
     bar = keras.utils.Progbar(total, interval=1.0, unit_name=unit) if _can_redraw() else None
     start = time.monotonic()

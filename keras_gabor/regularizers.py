@@ -1,6 +1,6 @@
 """A prior as a Keras regularizer: its negative log density."""
 
-from typing import Any
+from typing import Any, override
 
 import keras
 from keras import ops
@@ -101,12 +101,14 @@ class GaborRegularizer(PriorRegularizer):
         super().__init__(prior, strength, layout=layout, saveable=saveable)
         self.shape_strength = check_number("shape_strength", shape_strength, 0)
 
+    @override
     def _penalty(self, kernel: Tensor) -> Tensor:
         if not self.shape_strength:
             return super()._penalty(kernel)
         penalty = self.shape_strength * self.prior.misfit(kernel)
         return penalty + super()._penalty(kernel) if self.strength else penalty
 
+    @override
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "shape_strength": self.shape_strength}
 

@@ -1,7 +1,6 @@
 """Keras's seeds, turned into NumPy generators."""
 
 import random
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from keras_gabor.backend import outside_trace
 from keras_gabor.checks import invalid
 
-Seed: TypeAlias = int | keras.random.SeedGenerator | np.random.Generator | None
+type Seed = int | keras.random.SeedGenerator | np.random.Generator | None
 
 
 def default_seed() -> int:

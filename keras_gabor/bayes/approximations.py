@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, override
 
 import numpy as np
 
@@ -77,9 +77,11 @@ class Draws(Approximation):
     name = "draws"
     draws: np.ndarray
 
+    @override
     def __len__(self) -> int:
         return len(self.draws)
 
+    @override
     def draw(self, index: int) -> np.ndarray:
         return self.draws[index]
 
@@ -91,6 +93,7 @@ class NormalWeights(Approximation):
     num_draws: int
     seed: int
 
+    @override
     def __len__(self) -> int:
         return self.num_draws
 
@@ -98,6 +101,7 @@ class NormalWeights(Approximation):
     def _deviation(self, random: np.random.RandomState) -> np.ndarray:
         """Draw the weights less their mean."""
 
+    @override
     def draw(self, index: int) -> np.ndarray:
         # Draws come in mirrored pairs, whose first-order errors cancel in a mean.
         pair, is_mirrored = divmod(index, 2)
@@ -114,6 +118,7 @@ class DiagonalPlusLowRank(NormalWeights):
     stddev: np.ndarray
     directions: np.ndarray
 
+    @override
     def _deviation(self, random: np.random.RandomState) -> np.ndarray:
         alone = self.stddev * random.standard_normal(len(self.stddev))
         return alone + random.standard_normal(len(self.directions)) @ self.directions

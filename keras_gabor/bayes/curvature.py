@@ -169,6 +169,7 @@ class Curvature:
         """Yield directions whose outer products sum to the curvature, exactly or on average."""
         sizes = [part[0].size for part in parameters]
         count, total = len(parameters[0]), sum(sizes)
+        probes: np.ndarray
         if total <= MAX_EXACT_OUTPUTS:
             probes = np.broadcast_to(np.eye(total)[:, None], (total, count, total))
         else:

@@ -38,14 +38,15 @@ def _encode(value: Any, name: str, file: zipfile.ZipFile) -> Any:
 
 
 def _decode(value: Any, file: zipfile.ZipFile) -> Any:
-    if isinstance(value, list):
-        return [_decode(part, file) for part in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"array"}:
-        with file.open(value["array"]) as entry:
-            return np.lib.format.read_array(entry, allow_pickle=False)
-    return {key: _decode(part, file) for key, part in value.items()}
+    match value:
+        case list():
+            return [_decode(part, file) for part in value]
+        case {"array": name}:
+            with file.open(name) as entry:
+                return np.lib.format.read_array(entry, allow_pickle=False)
+        case dict():
+            return {key: _decode(part, file) for key, part in value.items()}
+    return value
 
 
 def _describe(likelihood: Likelihood) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
+from typing import override
 
 import numpy as np
 import scipy
@@ -57,9 +58,11 @@ class Mixture(Forecast):
     parameters: np.ndarray
 
     @functools.cached_property
+    @override
     def mean(self) -> np.ndarray:
         return self.likelihood.mean(self.parameters).mean(axis=0)
 
+    @override
     def log_prob(self, targets: np.ndarray) -> np.ndarray:
         def mixed(logs: np.ndarray) -> np.ndarray:
             return scipy.special.logsumexp(logs, axis=0) - math.log(len(logs))
@@ -68,6 +71,7 @@ class Mixture(Forecast):
             return np.sum(targets * mixed(scipy.special.log_softmax(self.parameters, -1)), axis=-1)
         return mixed(self.likelihood.log_prob(self.parameters, targets))
 
+    @override
     def _epistemic(self) -> np.ndarray:
         if self.likelihood.is_regression:
             return self.parameters.var(axis=0).sum(axis=-1)
@@ -93,16 +97,19 @@ class Normal(Forecast):
         return 1 / np.sqrt(1 + PROBIT * self.variance)
 
     @functools.cached_property
+    @override
     def mean(self) -> np.ndarray:
         if self.likelihood.is_regression:
             return self.parameters
         return self.likelihood.mean(self.parameters * self._shrinkage)
 
+    @override
     def log_prob(self, targets: np.ndarray) -> np.ndarray:
         if self.likelihood.is_regression:
             return self.likelihood.log_prob(self.parameters, targets, self.variance)
         return self.likelihood.log_prob(self.parameters * self._shrinkage, targets)
 
+    @override
     def _epistemic(self) -> np.ndarray:
         if self.likelihood.is_regression:
             return self.variance.sum(axis=-1)

@@ -16,10 +16,11 @@ from keras_gabor.tfp import tf, tfd, tfp
 def _prior_of(node: Node) -> Any:
     """A weight's prior, in the layer's own axis order."""
     marginal, rank = node.prior.marginal(node.shape), len(node.shape)
-    if node.layout == "transposed":
-        return tfp.bijectors.Transpose([*range(rank - 2), rank - 1, rank - 2])(marginal)
-    if node.layout == "depthwise":
-        return tfp.bijectors.Reshape(list(node.variable.shape), list(node.shape))(marginal)
+    match node.layout:
+        case "transposed":
+            return tfp.bijectors.Transpose([*range(rank - 2), rank - 1, rank - 2])(marginal)
+        case "depthwise":
+            return tfp.bijectors.Reshape(list(node.variable.shape), list(node.shape))(marginal)
     return marginal
 
 

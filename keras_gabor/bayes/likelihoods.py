@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Gaussian:
             check_number("stddev", self.stddev, 0, above=True)
 
 
-Choice = str | Gaussian | Sequence[Any] | Mapping[str, Any] | None
+type Choice = str | Gaussian | Sequence[Any] | Mapping[str, Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Likelihood:
     def learns_noise(self) -> bool:
         return self.is_regression and self.stddev is None
 
-    def with_noise(self, stddev: Any) -> "Likelihood":
+    def with_noise(self, stddev: Any) -> Self:
         return dataclasses.replace(self, stddev=np.full(self.width, stddev, "float64"))
 
     def _holds_indices(self, targets: np.ndarray) -> bool:

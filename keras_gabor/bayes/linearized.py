@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -23,7 +23,7 @@ MAX_JACOBIAN_VALUES = 2**24
 
 # Takes a batch of inputs. Returns each output's parameters, and its variances with a first axis
 # for the candidate posteriors.
-Moments = Callable[[Any], tuple[list[np.ndarray], list[np.ndarray]]]
+type Moments = Callable[[Any], tuple[list[np.ndarray], list[np.ndarray]]]
 
 
 def slot_with_bias(kernels: Kernels, name: Any) -> Slot:
@@ -208,12 +208,15 @@ class Laplace(NormalWeights):
         return moments_of(self.taps, [self.layers], self._places)
 
     @property
+    @override
     def batch_size(self) -> int:
         return batch_size_of(self.network, self._places)
 
+    @override
     def _deviation(self, random: np.random.RandomState) -> np.ndarray:
         return _deviation(self.taps.slots, self.layers, random)
 
+    @override
     def forecasts(self, x: Any) -> list[Forecast]:
         parts = zip(self.network.likelihoods, *self._moments(x), strict=True)
         return [Normal(likelihood, mean, variances[0]) for likelihood, mean, variances in parts]

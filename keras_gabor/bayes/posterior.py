@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import keras
 import numpy as np
@@ -34,6 +34,7 @@ class Posterior:
     def __len__(self) -> int:
         return len(self._approximation)
 
+    @override
     def __repr__(self) -> str:
         count, summary = sum(self._network.sizes), self.diagnostics.get("summary", "")
         return f"Posterior of {count:,} weights, in {len(self)} draws. {summary}"

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from keras import ops
@@ -77,7 +77,7 @@ class Node:
         draws = np.stack([self.draw(random) for _ in range(count)])
         return float(np.median(np.abs(np.diff(draws, axis=0)))) / MEDIAN_DIFFERENCE
 
-    def widened_to(self, value: np.ndarray) -> "Node":
+    def widened_to(self, value: np.ndarray) -> Self:
         width = _size(value) / (MAX_TRAINED_SIZE * self.spread())
         is_centred = isinstance(self.prior, FeatureSpecificPrior)  # A bias, about its start.
         return self if is_centred else dataclasses.replace(self, width=max(width, 1.0))

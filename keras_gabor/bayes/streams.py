@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -63,7 +63,7 @@ class Epochs:
             self.num_examples  # noqa: B018  Counting finds an endless data set before the model runs.
 
     @classmethod
-    def for_validation(cls, model: Any, data: Any) -> "Epochs":
+    def for_validation(cls, model: Any, data: Any) -> Self:
         """`data` is as the `validation_data` of `fit`."""
         if not isinstance(data, list | tuple):
             return cls(model, data)

@@ -17,7 +17,7 @@ from keras_gabor.graph.hooks import channels_last, linear_call
 from keras_gabor.graph.slots import Slot
 
 # For each layer, an array for each of its calls, with channels last.
-ByLayer = list[list[np.ndarray]]
+type ByLayer = list[list[np.ndarray]]
 
 TOLERANCE = 0.05  # As a share of the outputs' range. Loose enough for bfloat16.
 MAX_LOGIT = 10.0  # A larger one cannot be read back from a probability in 32 bits.

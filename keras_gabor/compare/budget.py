@@ -1,6 +1,7 @@
 """How much to train, and how long that will take."""
 
 import dataclasses
+from typing import override
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class Budget:
         count = np.clip(self.steps * BATCH_SIZE // num_tests, MIN_POINTS, MAX_POINTS)
         return np.unique(np.ceil(np.linspace(0, self.steps, count + 1)).astype(int)).tolist()
 
+    @override
     def __str__(self) -> str:
         return f"--runs {self.runs} --steps {self.steps} --draws {self.draws}"
 

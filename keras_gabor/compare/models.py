@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -121,7 +121,7 @@ class History:
     reads_with_trained: bool
 
     @classmethod
-    def of(cls, structure: Structure) -> "History":
+    def of(cls, structure: Structure) -> Self:
         by_layer = layer_states(structure)
         states: dict[Any, State] = {slot: by_layer[id(slot.owner)] for slot in structure.called}
         if not any(slot.trainable for slot in states):

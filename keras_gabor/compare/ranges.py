@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import keras
 import numpy as np
@@ -43,6 +43,7 @@ class InputRange:
         scaled += np.float32(self.target[0] - gain * self.source[0])
         return scaled
 
+    @override
     def __str__(self) -> str:
         return f"{self.target[0]:g} to {self.target[1]:g}"
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -23,7 +23,7 @@ from keras_gabor.model.plans import Plan, Priors
 BATCH_SIZE = 64
 MAX_PARTS = 20  # The test split is scored in parts, whose spread shows its sampling error.
 OWN_INITIALIZERS = Plan(rest=None)
-Weights = list[np.ndarray]
+type Weights = list[np.ndarray]
 
 
 class Stretched(schedules.LearningRateSchedule):
@@ -41,7 +41,7 @@ class Stretched(schedules.LearningRateSchedule):
         return {"schedule": list(self._config.items()), "speed": self._speed}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Stretched":
+    def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(dict(config["schedule"]), config["speed"])
 
 

@@ -14,7 +14,7 @@ from keras_gabor.model.plans import Priors
 from keras_gabor.progress import progress
 
 BASELINE, HEAD, OURS, REDRAWN = "as given", "head alone", "initialize", "own initializers"
-Starts = dict[str, Priors | None]
+type Starts = dict[str, Priors | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ def run_all(
         if found is None or found.word != "better":
             return Outcome(curves, seconds_of_first, found)
         overhead = seconds_of_first / training_seconds
-        saving = training_saved(BUDGETS, longer.mean(axis=0), accuracy, overhead)
+        saving = training_saved(BUDGETS, longer.mean(axis=0).tolist(), accuracy, overhead)
         return Outcome(curves, seconds_of_first, found, saving)
 
     return Results(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Self, override
 
 import numpy as np
 from scipy import stats
@@ -35,7 +36,7 @@ class Gain:
     margin: float
 
     @classmethod
-    def between(cls, ours: np.ndarray, baseline: np.ndarray, part_sizes: np.ndarray) -> "Gain":
+    def between(cls, ours: np.ndarray, baseline: np.ndarray, part_sizes: np.ndarray) -> Self:
         """Compare accuracies of shape `(runs, parts of the test split)`, pair by pair.
 
         More runs cannot make up for a small test split, so both errors count.
@@ -54,6 +55,7 @@ class Gain:
             return "no different"
         return "better" if self.mean > 0 else "worse"
 
+    @override
     def __str__(self) -> str:
         margin = f" ± {100 * self.margin:.1f}" if math.isfinite(self.margin) else ""
         return f"{100 * self.mean:+.1f}{margin}"

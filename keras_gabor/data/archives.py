@@ -14,7 +14,7 @@ from keras_gabor.data.shapes import channels_last
 from keras_gabor.inputs.batches import check_finite
 from keras_gabor.inputs.labels import read_labels, sums_to_one
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 INPUT_WORDS = ("x", "im", "data", "feature", "input", "signal", "audio", "wave", "sample")
 LABEL_WORDS = ("y", "label", "lbl", "target", "class", "categor")
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, tokenize.TokenError)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-Split = tuple[np.ndarray, np.ndarray]
-Range = tuple[float, float]
+type Split = tuple[np.ndarray, np.ndarray]
+type Range = tuple[float, float]
 MAX_BYTES = 2**32
 MAX_LISTED = 5
 # The values of white in images of 8, 10, 12, 14 and 16 bits.

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Correlation(Estimate):
     classes: np.ndarray
     examples: np.ndarray
 
+    @override
     def __repr__(self) -> str:
         return f"same class {self.same_class}, different class {self.different_class}"
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, override
 
 import keras
 import numpy as np
@@ -52,6 +52,7 @@ class Curves(Estimate):
         reached = np.flatnonzero(self.mean >= accuracy)
         return int(self.steps[reached[0]]) if len(reached) else None
 
+    @override
     def __repr__(self) -> str:
         first, last = (f"{self.mean[i]:.1%} ± {self.stderr[i]:.1%}" for i in (0, -1))
         return f"{first} at first, {last} after {self.steps[-1]} steps ({len(self.values)} runs)"

@@ -86,7 +86,7 @@ def cappa(
         )
     values = []
     for predicted in draws.per_example(lambda z: decide(z[:, :count]), num_draws, seed, verbose):
-        table = np.bincount(labels * count + predicted.astype(int), minlength=count**2)
-        table = table.reshape(count, count)
+        counts = np.bincount(labels * count + predicted.astype(int), minlength=count**2)
+        table = counts.reshape(count, count)
         values.append(table[optimize.linear_sum_assignment(table, maximize=True)].sum())
     return Estimate(np.array(values) / len(labels))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class Estimate:
     def __float__(self) -> float:
         return float(self.mean)
 
+    @override
     def __repr__(self) -> str:
         return f"{self.mean:.3f} ± {self.stderr:.3f} ({len(self.values)} draws)"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import override
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Saving:
     factor: float
     bound: str = ""
 
+    @override
     def __str__(self) -> str:
         return f"{self.bound} {self.factor:.1f}".strip()
 

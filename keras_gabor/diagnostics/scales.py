@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import keras
 import numpy as np
@@ -51,6 +51,7 @@ class Scales(dict[str, LayerScale]):
         self.explodes = next((name for name in self if not self[name].std <= high), None)
         self.dies = next((name for name in self if self[name].std < low), None)
 
+    @override
     def __repr__(self) -> str:
         width = max(map(len, ["layer", *self]))
         notes = {self.dies: "  <- dies here", self.explodes: "  <- explodes here"}

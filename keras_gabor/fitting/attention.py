@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -42,6 +42,7 @@ class MimicAttention(Step):
         for name in ("likeness", "contrast", "noise"):
             check_number(name, getattr(self, name), 0)
 
+    @override
     def apply(self, draft: Draft) -> None:
         for layer in draft.kernels.of_kind("attention") if draft.stems else ():
             parts = [getattr(layer, f"_{name}_dense", None) for name in PROJECTIONS]

@@ -7,7 +7,7 @@ that move every example's outputs the same way.
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import keras
 import numpy as np
@@ -54,6 +54,7 @@ class Balance(Step):
         check_number("dense_margin", self.dense_margin, 0, above=True)
         check_number("stem_weight", self.stem_weight, 0, above=True)
 
+    @override
     def apply(self, draft: Draft) -> None:
         if draft.sample is None or _has_adaptive_optimizer(draft.structure.model):
             return

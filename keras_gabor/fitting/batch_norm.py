@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from keras import ops
@@ -30,6 +30,7 @@ class SetBatchNorm(Step):
     def __post_init__(self) -> None:
         check_count("num_examples", self.num_examples)
 
+    @override
     def apply(self, draft: Draft) -> None:
         if draft.sample is not None:
             self.set(draft, [n for n in draft.structure.batch_norms if id(n) in draft.fresh])

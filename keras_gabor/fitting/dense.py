@@ -1,6 +1,7 @@
 """Fitting the Dense layers that lie between the features and the head."""
 
 import dataclasses
+from typing import override
 
 import numpy as np
 
@@ -40,6 +41,7 @@ class FitHiddenDense(Step):
         check_number("noise", self.noise, 0, 1)
         check_count("num_examples", self.num_examples)
 
+    @override
     def apply(self, draft: Draft) -> None:
         chains = {task.index: self._chain(draft, task) for task in draft.tasks}
         for slot in draft.structure.called if draft.tasks else ():

@@ -1,6 +1,7 @@
 """The two halves of a separable block: filters across space, and mixing across channels."""
 
 import dataclasses
+from typing import override
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class DrawDepthwise(Step):
         check_number("first_sigma", self.first_sigma, 0, above=True)
         check_number("last_sigma", self.last_sigma, 0, above=True)
 
+    @override
     def apply(self, draft: Draft) -> None:
         if not any(map(_is_depthwise, draft.priors)):
             return
@@ -77,6 +79,7 @@ class PassChannels(Step):
         check_number("share", self.share, 0, 1)
         check_number("bias", self.bias)
 
+    @override
     def apply(self, draft: Draft) -> None:
         if not any(map(_is_depthwise, draft.priors)):
             return

@@ -1,7 +1,7 @@
 """Maximum likelihood for a Gabor prior, on trained filters."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from scipy import optimize, special
@@ -11,8 +11,6 @@ from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.mixture import Mixture
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.priors.gabor.settings import GaborSettings
-
-Settings = TypeVar("Settings", bound=GaborSettings)
 
 NUM_COMPONENTS = 2048
 NUM_KINDS = 8
@@ -46,7 +44,7 @@ def _living_filters(kernels: Any) -> np.ndarray:
     return kernel[..., np.random.default_rng(0).permutation(alive)[:MAX_FILTERS]]
 
 
-def _with_geometry(prior: Settings, values: np.ndarray) -> Settings:
+def _with_geometry[Settings: GaborSettings](prior: Settings, values: np.ndarray) -> Settings:
     low, high = np.exp(np.sort(values[:2]))
     return replace(
         prior,
@@ -83,7 +81,7 @@ def _best_kinds(
     return np.maximum(np.hstack([counts / counts.sum(), signal, noise]), MIN_SHARE)
 
 
-def fit_prior(start: Settings, kernels: Any) -> Settings:
+def fit_prior[Settings: GaborSettings](start: Settings, kernels: Any) -> Settings:
     """Alternate expectation maximization of the kinds with L-BFGS on the geometry."""
     kernel = _living_filters(kernels)
     start = replace(start, falloff=0, scale=float(np.sum(kernel**2) / kernel.shape[-1]))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -71,6 +71,7 @@ class FitHead(Step):
             return PAPER_EXAMPLES_PER_CLASS * max(task.width, 2)
         return self.num_examples
 
+    @override
     def apply(self, draft: Draft) -> None:
         targets = [Target(t.output.head, t) for t in draft.tasks if t.output.head in draft.priors]
         if not targets:

@@ -1,7 +1,7 @@
 """Turning the first hidden convolutions into discriminant filters."""
 
 import dataclasses
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import scipy
@@ -70,6 +70,7 @@ class FitHiddenFilters(Step):
         check_number("normalized_gain", self.normalized_gain, 0, above=True)
         check_count("num_examples", self.num_examples)
 
+    @override
     def apply(self, draft: Draft) -> None:
         if not draft.tasks:
             return

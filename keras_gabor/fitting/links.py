@@ -1,6 +1,7 @@
 """The link and the loss of each task. They are all that the head's solver knows of a task."""
 
 import abc
+from typing import override
 
 import numpy as np
 import scipy
@@ -38,34 +39,43 @@ def _unseen(shares: np.ndarray, count: int) -> float:
 
 
 class Softmax(Link):
+    @override
     def mean(self, logits: np.ndarray) -> np.ndarray:
         return scipy.special.softmax(logits, axis=-1)
 
+    @override
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return -np.sum(targets * scipy.special.log_softmax(logits, axis=-1), axis=-1)
 
+    @override
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
         logs = np.log(np.where(means > 0, means, _unseen(means, count)))
         return logs - logs.mean()
 
+    @override
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
         return targets + (1 / targets.shape[-1] - targets) / (count + 2)
 
 
 class Sigmoid(Link):
+    @override
     def mean(self, logits: np.ndarray) -> np.ndarray:
         return scipy.special.expit(logits)
 
+    @override
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.sum(np.logaddexp(0, logits) - targets * logits, axis=-1)
 
+    @override
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
         unseen = _unseen(np.minimum(means, 1 - means), count)
         return scipy.special.logit(np.clip(means.astype("float64"), unseen, 1 - unseen))
 
+    @override
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
         return targets + (0.5 - targets) / (count + 2)
 
+    @override
     def slopes(self, means: np.ndarray) -> np.ndarray:
         # Rare labels would otherwise get slopes so steep that one example could swing them.
         return 0.25 / np.maximum(means * (1 - means), 0.02)
@@ -74,15 +84,19 @@ class Sigmoid(Link):
 class Identity(Link):
     negligible = 0.0  # A squared error can be tiny, and still fall a hundredfold.
 
+    @override
     def mean(self, logits: np.ndarray) -> np.ndarray:
         return logits
 
+    @override
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.sum((logits - targets) ** 2, axis=-1) / 2
 
+    @override
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
         return means
 
+    @override
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
         return targets
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class DrawPositions(Step):
     def __post_init__(self) -> None:
         check_number("amplitude", self.amplitude, 0, above=True)
 
+    @override
     def apply(self, draft: Draft) -> None:
         layers = [layer for layer in draft.kernels.layers.values() if id(layer) in draft.fresh]
         holders = [layer for layer in layers if kind_of(layer).name in ("embedding", "other")]

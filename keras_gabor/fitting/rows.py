@@ -1,7 +1,7 @@
 """The rows that a head is fitted to, and their change into the solver's coordinates."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy
@@ -30,7 +30,7 @@ class Noise:
     shift: np.ndarray | None = None
 
     @classmethod
-    def measure(cls, clean: np.ndarray, noisy: np.ndarray) -> "Noise":
+    def measure(cls, clean: np.ndarray, noisy: np.ndarray) -> Self:
         clean, noisy = (rows.reshape(len(rows), -1) for rows in (clean, noisy))
         shift = noisy.mean(axis=0) - clean.mean(axis=0)
         chance_shift = np.sum(np.var(noisy - clean, axis=0)) / len(clean)
@@ -41,7 +41,7 @@ class Noise:
         return cls(residuals, residuals.var(axis=0), gain, shift if is_real else None)
 
     @classmethod
-    def of_dropout(cls, features: np.ndarray, rate: float) -> "Noise":
+    def of_dropout(cls, features: np.ndarray, rate: float) -> Self:
         flat = features.reshape(len(features), -1)
         variance = np.einsum("nf,nf->f", flat, flat) / len(flat) * rate / (1 - rate)
         draws = np.random.default_rng(0).standard_normal((256, len(variance)), "float32")

@@ -1,6 +1,7 @@
 """Calibrating the first layer's filters on the data."""
 
 import dataclasses
+from typing import override
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class CalibrateStem(Step):
         check_number("normalized_gain", self.normalized_gain, 0, above=True)
         check_count("num_examples", self.num_examples)
 
+    @override
     def apply(self, draft: Draft) -> None:
         for slot in draft.stems if draft.sample else ():
             if slot.is_direct:

@@ -23,7 +23,7 @@ MAX_TESTED = 2**18
 STATISTICS = ("moving_", "renorm_", "vector_u")
 
 
-class State(enum.Enum):
+class State(enum.StrEnum):
     FRESH = "as its own initializers left it"
     SET = "as `initialize` left it"
     TRAINED = "trained, loaded or set by hand"

@@ -17,8 +17,8 @@ from keras_gabor.graph.kinds import is_channels_first, kind_of
 from keras_gabor.graph.slots import named_layers, sublayers
 
 # Called as `hook(layer, call, *args, **kwargs)`, where `call` is the layer's own.
-Hook = Callable[..., Any]
-Hooks = Iterable[tuple[Any, Hook]]
+type Hook = Callable[..., Any]
+type Hooks = Iterable[tuple[Any, Hook]]
 
 # Hooks are undone in reverse order, so two threads must take turns to set them.
 _TURN = threading.RLock()

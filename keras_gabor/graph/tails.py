@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 # Maps a value for each of the head's channels to the mean of each of the output's.
-Response = Callable[[np.ndarray], np.ndarray]
+type Response = Callable[[np.ndarray], np.ndarray]
 
 TOLERANCE = 0.05  # Loose enough for bfloat16.
 STEEP = 30.0  # A large gain saturates a link, so a second try uses probes this much smaller.

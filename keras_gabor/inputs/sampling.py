@@ -6,6 +6,7 @@ arrays and streams give the same sample, sorted by class or not, and it spans da
 
 import dataclasses
 import math
+from typing import Self
 
 import numpy as np
 from keras import tree
@@ -46,18 +47,18 @@ class Sample:
     def __len__(self) -> int:
         return len(self.strata)
 
-    def _leading(self, keys: np.ndarray, count: int) -> "Sample":
+    def _leading(self, keys: np.ndarray, count: int) -> Self:
         rows = np.lexsort((self.strata, keys))[:count]
         rows = np.random.default_rng(0).permutation(rows)  # Batch norm needs mixed batches.
         return dataclasses.replace(
             self, examples=self.examples[rows], strata=self.strata[rows], ranks=self.ranks[rows]
         )
 
-    def balanced(self, count: int) -> "Sample":
+    def balanced(self, count: int) -> Self:
         """Return at most `count` examples, taking the classes in turn."""
         return self._leading(self.ranks, count)
 
-    def natural(self, count: int) -> "Sample":
+    def natural(self, count: int) -> Self:
         """Return at most `count` examples, with the classes as frequent as in the data."""
         return self._leading((self.ranks + 0.5) / self.counts[self.strata], count)
 

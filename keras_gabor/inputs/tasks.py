@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, override
 
 import keras
 import numpy as np
@@ -96,6 +96,7 @@ class Task:
     def is_per_position(self) -> bool:
         return math.prod(self.output.shape[:-1]) > 1
 
+    @override
     def __str__(self) -> str:
         nouns = {"categorical": "classes", "binary": "yes-or-no label", "regression": "value"}
         plural = "s" if self.family != "categorical" and self.width > 1 else ""

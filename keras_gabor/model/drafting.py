@@ -80,7 +80,7 @@ def _choose_layers(draft: Draft, restart: bool | None) -> None:
         if not _is_trainable(layer):
             draft.note(layer, "kept", "it does not train")
         elif state is State.TRAINED and not restart:
-            draft.note(layer, "kept", state.value)
+            draft.note(layer, "kept", state)
         elif state is State.FRESH or id(layer) in drawn_whole:
             draft.fresh.add(id(layer))
             draft.note(layer, "kept", "its own start")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from keras_gabor.checks import check_choice, check_count, invalid
 from keras_gabor.fitting.head_priors import PRESETS as HEAD_PRESETS
@@ -70,11 +70,11 @@ class Plan:
         """Return the `"gabor"`, `"paper"`, `"he"` or `"glorot"` plan, with any settings changed."""
         return PLANS[check_choice("name", name, PLANS)].replace(**changes)
 
-    def replace(self, **changes: Any) -> "Plan":
+    def replace(self, **changes: Any) -> Self:
         """Return a copy with some settings changed."""
         return dataclasses.replace(self, **changes)
 
-    def with_steps(self, *steps: Step) -> "Plan":
+    def with_steps(self, *steps: Step) -> Self:
         """Return a copy with these steps, each in place of any other of its class."""
         return self.replace(steps=(*self.steps, *steps))
 
@@ -117,7 +117,7 @@ PLANS = {
     "he": Plan(),
     "glorot": Plan(VarianceScalingPrior.from_preset("glorot")),
 }
-Priors = str | Plan | Mapping[str, Any]
+type Priors = str | Plan | Mapping[str, Any]
 
 
 def as_plan(priors: Priors) -> Plan | None:

@@ -1,6 +1,7 @@
 """What `initialize` returns."""
 
 import itertools
+from typing import override
 
 from keras_gabor.fitting.draft import Note
 from keras_gabor.priors.base import Prior
@@ -25,6 +26,7 @@ class Start(dict[str, Prior]):
         super().__init__(priors)
         self.layers, self.remarks = layers, remarks
 
+    @override
     def __repr__(self) -> str:
         rows = [("layer", "action", "why")]
         for note, run in itertools.groupby(self.layers, self.layers.__getitem__):

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -11,9 +11,6 @@ from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_shape, invalid
 from keras_gabor.priors.configs import encode, is_tfp_distribution
 from keras_gabor.seeds import Seed, make_generator
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 register = keras.saving.register_keras_serializable(package="keras_gabor")
 
@@ -63,7 +60,7 @@ class Prior(abc.ABC):
 
         return tfd.JointDistributionNamed({"kernel": self.marginal(shape)})
 
-    def replace(self, **changes: Any) -> "Self":
+    def replace(self, **changes: Any) -> Self:
         """Return a copy with some settings changed."""
         return dataclasses.replace(self, **changes)
 
@@ -71,7 +68,7 @@ class Prior(abc.ABC):
         return encode(self)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Self":
+    def from_config(cls, config: dict[str, Any]) -> Self:
         try:
             return cls(**config)
         except (TypeError, KeyError, AttributeError) as error:

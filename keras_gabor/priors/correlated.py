@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from keras import ops
@@ -48,16 +48,19 @@ class CorrelatedPrior(Prior):
         deviation = math.sqrt(self.scale / math.prod(shape[:-1]))
         return factor * deviation, inverse / deviation
 
+    @override
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         factor = xp.array(self._factors(shape)[0], "float32")
         noise = random.standard_normal((factor.shape[0], shape[-2] * shape[-1]), dtype="float32")
         return xp.reshape(xp.matmul(factor, noise), shape)
 
+    @override
     def energy(self, kernel: Tensor) -> Tensor:
         inverse = self._factors(tuple(kernel.shape))[1]
         slices = ops.reshape(kernel, (len(inverse), -1))
         return 0.5 * ops.sum(ops.square(ops.matmul(ops.array(inverse, dtype_of(kernel)), slices)))
 
+    @override
     def log_peak(self, shape: Shape) -> float:
         deviations = np.diag(self._factors(shape)[0])
         return -shape[-2] * shape[-1] * float(np.log(deviations * math.sqrt(2 * math.pi)).sum())

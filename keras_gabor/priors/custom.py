@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from keras import ops
@@ -67,17 +67,20 @@ class DistributionPrior(Prior):
             )
         return tuple(shape[:split])
 
+    @override
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         if xp is np:
             return sample_on_host(self.source, self._repeats(shape), random)
         return random.sample(self.source, self._repeats(shape))
 
+    @override
     def log_prob(self, kernel: Tensor) -> Tensor:
         kernel = widen(kernel)
         self._repeats(tuple(kernel.shape))
         values = self.source.log_prob(ops.cast(kernel, dtype_of(self.source)))
         return ops.cast(ops.sum(values), dtype_of(kernel))
 
+    @override
     def energy(self, kernel: Tensor) -> Tensor:
         peak = self.log_peak(tuple(kernel.shape))
         if self._support is None:
@@ -110,6 +113,7 @@ class DistributionPrior(Prior):
         margins = 1e-6 * spread + 5e-7 * np.abs(ends)
         return ends[0] + margins[0], ends[1] - margins[1], spread
 
+    @override
     def log_peak(self, shape: Shape) -> float:
         with outside_trace():
             try:
@@ -124,6 +128,7 @@ class DistributionPrior(Prior):
         _ = self._support  # Refuses the other sort that cannot be a penalty.
         return peak * float(np.prod(self._repeats(shape)))
 
+    @override
     def marginal(self, shape: Shape) -> Any:
         from keras_gabor.tfp import tfd
 

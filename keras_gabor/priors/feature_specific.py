@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from keras import ops
@@ -106,6 +106,7 @@ class FeatureSpecificPrior(Prior):
             )
         return self.mean.reshape(shape), self.stddev
 
+    @override
     def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
         mean, stddev = self._moments(check_shape(shape))
         if mean.ndim == 1:
@@ -115,15 +116,18 @@ class FeatureSpecificPrior(Prior):
             kernel = (kernel - kernel.mean()) * (math.sqrt(2 / len(self.mean)) / kernel.std())
         return kernel
 
+    @override
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         mean, stddev = self._moments(shape)
         return stddev * random.standard_normal(shape, dtype="float32") + xp.array(mean)
 
+    @override
     def energy(self, kernel: Tensor) -> Tensor:
         mean, stddev = self._moments(tuple(kernel.shape))
         centre = ops.array(mean.copy(), dtype_of(kernel))
         return ops.sum(ops.square(kernel - centre)) * (0.5 / stddev**2)
 
+    @override
     def log_peak(self, shape: Shape) -> float:
         mean, stddev = self._moments(shape)
         return -mean.size * math.log(stddev * math.sqrt(2 * math.pi))
@@ -133,11 +137,14 @@ class FeatureSpecificPrior(Prior):
         arrays = (self.mean.shape, self.mean.tobytes(), self.bias.tobytes())
         return (*arrays, self.stddev, self.noise, self.rescale)
 
+    @override
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FeatureSpecificPrior) and self._key == other._key
 
+    @override
     def __hash__(self) -> int:
         return hash(self._key)
 
+    @override
     def __repr__(self) -> str:
         return f"FeatureSpecificPrior(shape={self.mean.shape}, stddev={self.stddev:.3g})"

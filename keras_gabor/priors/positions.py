@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from keras import ops
@@ -69,13 +69,16 @@ class PositionPrior(Prior):
     def _deviation(self) -> float:
         return self.stddev * self.amplitude
 
+    @override
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         noise = random.standard_normal(shape, dtype="float32")
         return xp.array(self.mean(shape)) + self._deviation * noise
 
+    @override
     def energy(self, kernel: Tensor) -> Tensor:
         mean = ops.array(self.mean(tuple(kernel.shape)), dtype_of(kernel))
         return ops.sum(ops.square(kernel - mean)) * (0.5 / self._deviation**2)
 
+    @override
     def log_peak(self, shape: Shape) -> float:
         return -self.mean(shape).size * math.log(self._deviation * math.sqrt(2 * math.pi))

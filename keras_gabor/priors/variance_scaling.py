@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Self, override
 
 import keras
 import numpy as np
@@ -59,9 +59,7 @@ class VarianceScalingPrior(Prior):
         )
 
     @classmethod
-    def from_preset(
-        cls, name: str, *, activation: Any = None, **changes: Any
-    ) -> "VarianceScalingPrior":
+    def from_preset(cls, name: str, *, activation: Any = None, **changes: Any) -> Self:
         """Return the `"he"`, `"glorot"` or `"lecun"` prior.
 
         Given a Keras `activation` f, the scale becomes `1 / E[f(z)²]` for a standard normal z,
@@ -86,6 +84,7 @@ class VarianceScalingPrior(Prior):
         ratio = {"normal": 1, "student_t": 1 - 2 / self.degrees_of_freedom, "laplace": 0.5}
         return math.sqrt(self.variance(shape) * ratio[self.family])
 
+    @override
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         if self.family == "normal":
             return self._width(shape) * random.standard_normal(shape, dtype="float32")
@@ -93,6 +92,7 @@ class VarianceScalingPrior(Prior):
             return self._width(shape) * random.laplace(size=shape)
         return self._width(shape) * random.standard_t(self.degrees_of_freedom, shape)
 
+    @override
     def energy(self, kernel: Tensor) -> Tensor:
         width, df = self._width(tuple(kernel.shape)), self.degrees_of_freedom
         if self.family == "normal":
@@ -101,6 +101,7 @@ class VarianceScalingPrior(Prior):
             return ops.sum(ops.abs(kernel)) / width
         return ops.sum(ops.log1p(ops.square(kernel) / (df * width**2))) * ((df + 1) / 2)
 
+    @override
     def log_peak(self, shape: Shape) -> float:
         df = self.degrees_of_freedom
         log_area = {

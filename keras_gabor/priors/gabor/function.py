@@ -10,7 +10,7 @@ from typing import Any
 from keras_gabor.backend import Shape, Tensor, dtype_of
 from keras_gabor.priors.spatial import grid
 
-Latents = Mapping[str, Tensor]
+type Latents = Mapping[str, Tensor]
 TINY = 1e-20
 
 

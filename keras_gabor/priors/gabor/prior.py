@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, override
 
 import numpy as np
 from keras import ops
@@ -79,19 +79,20 @@ class GaborPrior(GaborSettings, Prior):
     """
 
     @classmethod
-    def from_preset(cls, name: str, **changes: Any) -> "GaborPrior":
+    def from_preset(cls, name: str, **changes: Any) -> Self:
         """Return the `"default"` or the `"paper"` prior, with any settings changed."""
         return cls(**{**PRESETS[check_choice("name", name, PRESETS)], **changes})
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "GaborPrior":
+    @override
+    def from_config(cls, config: dict[str, Any]) -> Self:
         if isinstance(config, dict) and isinstance(config.get("density"), dict):
             # Format 1 names no family, since it had only this one.
             config = {**config, "density": {"family": "gaussian", **config["density"]}}
         return super().from_config(config)
 
     @classmethod
-    def fit(cls, kernels: Any) -> "GaborPrior":
+    def fit(cls, kernels: Any) -> Self:
         """Return the prior under which trained filters are most likely.
 
         Args:
@@ -118,17 +119,21 @@ class GaborPrior(GaborSettings, Prior):
             self._samplers[shape] = Sampler(self, shape)
         return self._samplers[shape]
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_samplers"}
 
+    @override
     def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
         return self.sampler(shape).sample(make_generator(seed))
 
+    @override
     def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
         sampler = self.sampler(shape)
         filters = xp.transpose(sampler.density.draw(sampler.count, random, xp), (2, 1, 0))
         return xp.reshape(filters * xp.array(sampler.deviation, "float32"), shape)
 
+    @override
     def energy(self, kernel: Tensor) -> Tensor:
         sampler = self.sampler(tuple(kernel.shape))
         if self.density.family == "polar":
@@ -144,11 +149,13 @@ class GaborPrior(GaborSettings, Prior):
         sampler = self.sampler(tuple(kernel.shape))
         return sampler.polar.misfit(kernel, sampler.deviation**2)
 
+    @override
     def log_peak(self, shape: Shape) -> float:
         sampler = self.sampler(shape)
         log_volume = sampler.num_pixels * sampler.channels * np.log(sampler.deviation).sum()
         return sampler.count * sampler.density.log_peak - float(log_volume)
 
+    @override
     def distribution(self, shape: Shape) -> Any:
         from keras_gabor.priors.gabor.joint import joint_distribution
 

@@ -8,8 +8,8 @@ from keras_gabor.checks import check_number, invalid
 from keras_gabor.priors.configs import as_distribution, is_tfp_distribution
 from keras_gabor.priors.custom import sample_on_host
 
-Length = float | str
-Range = Any  # A `(low, high)` pair of lengths, one length, or a TFP distribution.
+type Length = float | str
+type Range = Any  # A `(low, high)` pair of lengths, one length, or a TFP distribution.
 
 
 def pixels(length: Length, width: float) -> float:
