@@ -12,7 +12,7 @@ from keras_gabor.model.regularize import regularize
 from keras_gabor.model.report import Start
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.correlated import CorrelatedPrior
-from keras_gabor.priors.custom import DistributionPrior
+from keras_gabor.priors.distributions.prior import DistributionPrior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.colour import GaborColour
 from keras_gabor.priors.gabor.density import GaborDensity

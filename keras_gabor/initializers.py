@@ -9,7 +9,8 @@ from keras_gabor.backend import Shape, Tensor
 from keras_gabor.checks import check_choice, check_shape, invalid
 from keras_gabor.fitting.backbone import fit_to_backbone
 from keras_gabor.inputs.batches import Data
-from keras_gabor.priors.base import Prior, as_prior, check_saveable, register, serialize_prior
+from keras_gabor.priors.base import as_prior, check_saveable, register, serialize_prior
+from keras_gabor.priors.distributions.prior import PriorLike, to_prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
 from keras_gabor.priors.kernels import LAYOUTS, sample_kernel
@@ -21,7 +22,8 @@ class PriorInitializer(keras.initializers.Initializer):
     """Draws a layer's weights from any prior.
 
     Args:
-        prior: A `Prior`.
+        prior: A `Prior`, any TFP distribution, or a function from the kernel's shape to one. Of a
+            joint distribution, the node `"kernel"` is drawn, or else the last one.
         seed: As for Keras's initializers. With an integer or None, one instance repeats its draw.
             A `keras.random.SeedGenerator` advances.
         layout: `"depthwise"` for a depthwise kernel and `"transposed"` for a transposed
@@ -35,7 +37,7 @@ class PriorInitializer(keras.initializers.Initializer):
     """
 
     def __init__(
-        self, prior: Prior, seed: Any = None, *, layout: str = "conv", saveable: bool = True
+        self, prior: PriorLike, seed: Any = None, *, layout: str = "conv", saveable: bool = True
     ) -> None:
         if isinstance(seed, dict) and seed.get("class_name") == "SeedGenerator":
             seed = keras.random.SeedGenerator.from_config(seed["config"])
@@ -43,7 +45,7 @@ class PriorInitializer(keras.initializers.Initializer):
             seed = int(seed)
         if not isinstance(seed, int | keras.random.SeedGenerator | None):
             raise invalid("seed", "an integer, a `keras.random.SeedGenerator` or None", seed)
-        self.prior = as_prior(prior)
+        self.prior = to_prior(prior)
         self.layout = check_choice("layout", layout, LAYOUTS)
         self._given_seed = seed
         self.seed = default_seed() if seed is None else seed

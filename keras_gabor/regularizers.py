@@ -7,7 +7,8 @@ from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_choice, check_number
-from keras_gabor.priors.base import Prior, as_prior, check_saveable, register, serialize_prior
+from keras_gabor.priors.base import as_prior, check_saveable, register, serialize_prior
+from keras_gabor.priors.distributions.prior import PriorLike, to_prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
 from keras_gabor.priors.kernels import LAYOUTS, prior_shape, relayout
@@ -20,10 +21,12 @@ DEFAULT_SHAPE_STRENGTH = 6.0
 
 @register
 class PriorRegularizer(keras.regularizers.Regularizer):
-    """The penalty `strength * (log_peak - log_prob(kernel))`, which is never negative.
+    """The penalty `strength * (log_peak - log_prob(kernel))`.
+
+    It is never negative, except for a TFP distribution with no known mode, whose `log_peak` is 0.
 
     Args:
-        prior: A `Prior`.
+        prior: As in `PriorInitializer`. A joint distribution's latents are integrated out.
         strength: `1 / num_examples` is exact MAP, if the loss is a mean negative log likelihood.
         layout: As in `PriorInitializer`.
         saveable: Whether to refuse a prior that cannot be saved. `model.save` would only find
@@ -37,13 +40,13 @@ class PriorRegularizer(keras.regularizers.Regularizer):
 
     def __init__(
         self,
-        prior: Prior,
+        prior: PriorLike,
         strength: float = DEFAULT_STRENGTH,
         *,
         layout: str = "conv",
         saveable: bool = True,
     ) -> None:
-        self.prior = as_prior(prior)
+        self.prior = to_prior(prior)
         if saveable:
             check_saveable(self.prior)
         self.strength = check_number("strength", strength, 0)

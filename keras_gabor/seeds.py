@@ -1,11 +1,12 @@
 """Keras's seeds, turned into NumPy generators."""
 
 import random
+from collections.abc import Callable
 
 import keras
 import numpy as np
 
-from keras_gabor.backend import outside_trace
+from keras_gabor.backend import Tensor, outside_trace, to_numpy
 from keras_gabor.checks import invalid
 
 type Seed = int | keras.random.SeedGenerator | np.random.Generator | None
@@ -26,3 +27,10 @@ def make_generator(seed: Seed) -> np.random.Generator:
     if seed is not None and not isinstance(seed, int | np.integer):
         raise invalid("seed", "an integer, a `keras.random.SeedGenerator` or None", seed)
     return np.random.default_rng(default_seed() if seed is None else int(seed) % 2**64)
+
+
+def sample_on_host(sample: Callable[..., Tensor], generator: np.random.Generator) -> np.ndarray:
+    """Call a TFP `sample` method, with a seed from `generator`."""
+    seed = generator.integers(2**31, size=2, dtype="int32")
+    with outside_trace():
+        return to_numpy(sample(seed=keras.ops.convert_to_tensor(seed)))

@@ -8,9 +8,8 @@ from keras_gabor.graph.slots import Kernels, Slot
 from keras_gabor.graph.structure import Structure
 from keras_gabor.initializers import PriorInitializer
 from keras_gabor.model.plans import Plan, Priors, as_plan
-from keras_gabor.priors.base import Prior, as_prior
-from keras_gabor.priors.configs import is_tfp_distribution
-from keras_gabor.priors.custom import DistributionPrior
+from keras_gabor.priors.base import Prior
+from keras_gabor.priors.distributions.prior import to_prior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 
@@ -39,7 +38,7 @@ def mapped_priors(kernels: Kernels, mapping: Mapping[str, Any]) -> dict[Slot, Pr
                 f"The kernel of {slot.name!r} is frozen, quantized or under LoRA, so a prior "
                 "would have no effect. Leave it out of `priors`, or make it trainable."
             )
-        chosen[slot] = DistributionPrior(prior) if is_tfp_distribution(prior) else as_prior(prior)
+        chosen[slot] = to_prior(prior)
     if not chosen:
         raise ValueError("The mapping `priors` is empty, so no kernel was chosen to take a prior.")
     # In the model's order, so that a draw does not depend on the mapping's.

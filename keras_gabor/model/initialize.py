@@ -113,8 +113,9 @@ def initialize(
         y: Targets as `fit` would get them, if `x` is an array.
         sample_weight: As in `fit`.
         class_weight: As in `fit`.
-        priors: `"gabor"`, `"paper"`, `"he"`, `"glorot"` or a `Plan`. A mapping from layer name to
-            prior draws just those layers, trained or not.
+        priors: `"gabor"`, `"paper"`, `"he"`, `"glorot"` or a `Plan`. One prior or TFP
+            distribution serves every fresh kernel. A mapping from layer name to prior draws just
+            those layers, trained or not.
         restart: Whether to also draw the layers that hold trained weights. Frozen ones stay.
         seed: An integer, a `keras.random.SeedGenerator` or None.
         stem: The stem's name, a list of names, or False for none. By default it is found.

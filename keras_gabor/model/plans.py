@@ -7,6 +7,7 @@ from typing import Any, Self
 from keras_gabor.checks import check_choice, check_count, invalid
 from keras_gabor.fitting.head_priors import PRESETS as HEAD_PRESETS
 from keras_gabor.priors.base import Prior
+from keras_gabor.priors.distributions.prior import is_prior_like, to_prior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.steps import (
@@ -54,8 +55,11 @@ class Plan:
 
     def __post_init__(self) -> None:
         for name in ("rest", "stem"):
-            if not isinstance(getattr(self, name), Prior | None):
-                raise invalid(name, "a prior or None", getattr(self, name))
+            prior = getattr(self, name)
+            if is_prior_like(prior):
+                object.__setattr__(self, name, to_prior(prior))
+            elif prior is not None:
+                raise invalid(name, "a prior, a TFP distribution or None", prior)
         check_choice("head", self.head, [*HEAD_PRESETS, None])
         check_choice("calibrate", self.calibrate, [True, False])
         check_choice("decorrelate", self.decorrelate, [True, False])
@@ -117,14 +121,17 @@ PLANS = {
     "he": Plan(),
     "glorot": Plan(VarianceScalingPrior.from_preset("glorot")),
 }
-type Priors = str | Plan | Mapping[str, Any]
+type Priors = str | Plan | Prior | Mapping[str, Any]
 
 
 def as_plan(priors: Priors) -> Plan | None:
     """Return the plan that `priors` names, or None for a mapping."""
     if isinstance(priors, Mapping):
         return None
+    if is_prior_like(priors):
+        return Plan(rest=to_prior(priors))
     plan = PLANS.get(priors) if isinstance(priors, str) else priors
     if not isinstance(plan, Plan):
-        raise invalid("priors", f"one of {list(PLANS)}, or a mapping from layer to prior", priors)
+        expected = f"one of {list(PLANS)}, a plan, a prior, or a mapping from layer to prior"
+        raise invalid("priors", expected, priors)
     return plan

@@ -72,8 +72,9 @@ def regularize(
 
     Args:
         model: A built model, compiled or not.
-        priors: A plan, a plan's name, or a mapping from layer name to prior. By default, the priors
-            that `initialize` set in this program, or else the `"gabor"` plan's.
+        priors: A plan, a plan's name, one prior or TFP distribution for every kernel, or a mapping
+            from layer name to prior. By default, the priors that `initialize` set in this program,
+            or else the `"gabor"` plan's.
         num_examples: The size of the training set.
         temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That can
             underfit, so the default is 0.3, with less on the size of a kernel that batch norm
@@ -100,7 +101,7 @@ def regularize(
     normalized = normalized_kernels(kernels) if is_default else set()
     changes = []
     for slot, prior in chosen.items():
-        prior.log_peak(slot.shape)  # Refuses a wrong shape now, rather than in `fit`.
+        prior.energy(keras.ops.zeros(slot.shape))  # So that any refusal comes now, not in `fit`.
         if slot.name in normalized:
             penalty = _normalized_penalty(slot, prior, strength, saveable)
         else:

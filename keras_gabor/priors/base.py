@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_shape, invalid
-from keras_gabor.priors.configs import encode, is_tfp_distribution
+from keras_gabor.priors.configs import encode
+from keras_gabor.priors.distributions.sources import Origin, is_source
 from keras_gabor.seeds import Seed, make_generator
 
 register = keras.saving.register_keras_serializable(package="keras_gabor")
@@ -33,11 +34,14 @@ class Prior(abc.ABC):
 
     @abc.abstractmethod
     def energy(self, kernel: Tensor) -> Tensor:
-        """Return `log_peak - log_prob` of a tensor, in `keras.ops`. It is never negative."""
+        """Return `log_peak - log_prob` of a tensor, in `keras.ops`."""
 
     @abc.abstractmethod
     def log_peak(self, shape: Shape) -> float:
-        """Return the highest log density of any kernel of this shape, or a bound above it."""
+        """Return the highest log density of any kernel of this shape, or a bound above it.
+
+        It is 0 for a TFP distribution that has no known mode. Only then can `energy` be negative.
+        """
 
     def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
         """Return a float32 array. A seed gives the same draw on every back end."""
@@ -56,6 +60,12 @@ class Prior(abc.ABC):
 
     def distribution(self, shape: Shape) -> Any:
         """Return a `tfd.JointDistribution` of the prior's latents, if any, and `"kernel"`."""
+        shape = check_shape(shape)
+        joint = self._joint(shape)
+        joint.origin = Origin(self, "distribution", shape)
+        return joint
+
+    def _joint(self, shape: Shape) -> Any:
         from keras_gabor.tfp import tfd
 
         return tfd.JointDistributionNamed({"kernel": self.marginal(shape)})
@@ -86,10 +96,10 @@ def check_saveable(prior: Prior) -> None:
     """Refuse a prior that holds a TFP distribution which cannot be saved."""
     try:
         for field in dataclasses.fields(prior):
-            if is_tfp_distribution(value := getattr(prior, field.name)):
+            if is_source(value := getattr(prior, field.name)):
                 encode(value)
     except ValueError as error:
-        remedy = "Pass `saveable=False` if you will save only the model's weights."
+        remedy = "Or pass `saveable=False`, if you will save only the model's weights."
         raise ValueError(f"{error} {remedy}") from error
 
 
@@ -102,5 +112,6 @@ def as_prior(value: Any, kind: type[Prior] = Prior) -> Any:
             raise invalid("prior", "the name of a registered prior", value.get("name"))
         value = cls.from_config(value.get("settings"))  # type: ignore[arg-type]
     if not isinstance(value, kind):
-        raise invalid("prior", f"a {kind.__name__}", value)
+        others = ", a TFP distribution or a function of a shape" if kind is Prior else ""
+        raise invalid("prior", f"a {kind.__name__}{others}", value)
     return value

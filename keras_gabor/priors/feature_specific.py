@@ -9,8 +9,9 @@ from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, dtype_of
 from keras_gabor.checks import check_choice, check_number, check_shape, invalid
+from keras_gabor.priors.arrays import as_array
 from keras_gabor.priors.base import Prior, register
-from keras_gabor.priors.configs import as_array, settle
+from keras_gabor.priors.configs import settle
 from keras_gabor.seeds import Seed, make_generator
 
 

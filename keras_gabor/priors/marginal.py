@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_gabor.backend import Shape, Tensor
+from keras_gabor.priors.distributions.sources import Origin
 from keras_gabor.tfp import tf, tfd, tfp
 
 
@@ -35,9 +36,12 @@ class _Random:
     def __init__(self, seed: Tensor) -> None:
         self._seed = seed
 
-    def sample(self, distribution: Any, size: Shape) -> Tensor:
+    def next_seed(self) -> Tensor:
         self._seed, seed = tfp.random.split_seed(self._seed)
-        return distribution.sample(size, seed=seed)
+        return seed
+
+    def sample(self, distribution: Any, size: Shape) -> Tensor:
+        return distribution.sample(size, seed=self.next_seed())
 
     def random(self, size: Shape) -> Tensor:
         return self.sample(tfd.Uniform(), size)
@@ -58,6 +62,7 @@ class Marginal(tfd.Distribution):  # type: ignore[name-defined]
     def __init__(self, prior: Any, shape: Shape, name: str = "Marginal") -> None:
         prior.log_peak(shape)  # Refuses a shape that the prior does not describe.
         self._prior, self._shape = prior, tuple(shape)
+        self.origin = Origin(prior, "marginal", tuple(shape))
         super().__init__(
             dtype=tf.float32,
             reparameterization_type=tfd.NOT_REPARAMETERIZED,

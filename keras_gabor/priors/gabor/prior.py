@@ -156,7 +156,7 @@ class GaborPrior(GaborSettings, Prior):
         return sampler.count * sampler.density.log_peak - float(log_volume)
 
     @override
-    def distribution(self, shape: Shape) -> Any:
+    def _joint(self, shape: Shape) -> Any:
         from keras_gabor.priors.gabor.joint import joint_distribution
 
         return joint_distribution(self.sampler(shape))

@@ -1,12 +1,14 @@
 """The range of one Gabor parameter, in pixels or in filter widths."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from keras_gabor.checks import check_number, invalid
-from keras_gabor.priors.configs import as_distribution, is_tfp_distribution
-from keras_gabor.priors.custom import sample_on_host
+from keras_gabor.priors.distributions.configs import as_distribution
+from keras_gabor.priors.distributions.sources import is_tfp_distribution
+from keras_gabor.seeds import sample_on_host
 
 type Length = float | str
 type Range = Any  # A `(low, high)` pair of lengths, one length, or a TFP distribution.
@@ -55,6 +57,7 @@ def quantile(value: Range, levels: np.ndarray, width: float, log: bool = False) 
     """Map numbers in [0, 1) on to the range: evenly, or evenly in the logarithm."""
     if not isinstance(value, tuple):
         # From draws, since many distributions have no quantile function.
-        return np.quantile(sample_on_host(value, (16384,), np.random.default_rng(0)), levels)
+        draws = sample_on_host(functools.partial(value.sample, 16384), np.random.default_rng(0))
+        return np.quantile(draws, levels)
     low, high = bounds(value, width)
     return low * (high / low) ** levels if log else low + (high - low) * levels

@@ -1,0 +1,1 @@
+"""TFP distributions as priors, and how they are saved."""

@@ -1,0 +1,139 @@
+"""The latents of a joint distribution, each as a function of free numbers."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_gabor.backend import Shape, Tensor, to_numpy
+from keras_gabor.priors.distributions.nodes import Nodes, Values, innermost
+from keras_gabor.priors.distributions.support import default_bijector, find_ends
+from keras_gabor.tfp import tf, tfd, tfp
+
+# A grid starts with the free numbers within this of zero. So a scale or a variance may lie from
+# 1e-13 to 1e13, and its square is still a float32.
+REACH = 30.0
+EVEN_REACH = 16.0  # On the real line, a grid is even up to here, which is past any usual weight.
+NUM_DRAWS = 9  # Their median is a typical value, however heavy the tails.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Latent:
+    """A node that is not the kernel.
+
+    Attributes:
+        typical: Free numbers that give it a usual value.
+        bijector: From free numbers to values. None if the latent is discrete.
+        outcomes: The values of a discrete latent. They are its free numbers too.
+    """
+
+    name: str
+    dtype: Any
+    typical: np.ndarray
+    bijector: Any = None
+    outcomes: np.ndarray | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.typical.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.outcomes is not None
+
+    def value(self, free: Tensor) -> Tensor:
+        free = tf.cast(free, self.dtype)
+        return free if self.bijector is None else self.bijector.forward(free)
+
+    def log_jacobian(self, free: Tensor) -> Tensor:
+        if self.bijector is None:
+            return tf.zeros(self.shape)
+        shape = self.shape[: len(self.shape) - self.bijector.forward_min_event_ndims]
+        log_jacobian = self.bijector.forward_log_det_jacobian(tf.cast(free, self.dtype))
+        return tf.broadcast_to(log_jacobian, shape)
+
+    def for_grid(self) -> "Latent":
+        """An even grid cannot reach far along the real line, so that is stretched."""
+        if not isinstance(self.bijector, tfp.bijectors.Identity):
+            return self
+        scale = tfp.bijectors.Scale(tf.constant(EVEN_REACH, self.dtype))
+        return dataclasses.replace(self, bijector=scale(tfp.bijectors.Sinh()))
+
+
+def _outcomes(distribution: Any) -> np.ndarray | None:
+    match innermost(distribution):
+        case tfd.Bernoulli():
+            return np.arange(2)
+        case tfd.Categorical() as categorical:
+            return np.arange(categorical.logits_parameter().shape[-1])
+        case tfd.Binomial() as binomial:
+            return np.arange(np.max(binomial.total_count) + 1)
+        case tfd.FiniteDiscrete() as finite:
+            return to_numpy(finite.outcomes)
+    return None
+
+
+def _bijector(distributions: list[Any], draws: np.ndarray) -> Any:
+    """Return a map on to the support. That of a scale is `exp`, where TFP's is often softplus."""
+    bijectors = tfp.bijectors
+    first, second = (find_ends(distribution, draws) for distribution in distributions[:2])
+    if first is None or second is None:
+        return default_bijector(distributions[0])
+    # An end that moves with a parent bounds nothing.
+    low = np.where(first[0] == second[0], first[0], -np.inf).astype(draws.dtype)
+    high = np.where(first[1] == second[1], first[1], np.inf).astype(draws.dtype)
+    if np.isfinite(low).all() and np.isfinite(high).all():
+        return bijectors.Sigmoid(low, high)
+    if np.isfinite(low).all():
+        return bijectors.Shift(low)(bijectors.Exp()) if low.any() else bijectors.Exp()
+    if np.isfinite(high).all():
+        return bijectors.Shift(high)(bijectors.Scale(-np.ones_like(high))(bijectors.Exp()))
+    return bijectors.Identity()
+
+
+def _latent(name: str, distributions: list[Any], values: list[Tensor]) -> Latent:
+    first = distributions[0]
+    if isinstance(first, tfd.JointDistribution):
+        raise ValueError(
+            f"The node {name!r} is itself a joint distribution, so this joint has no density over "
+            "the weights that can be computed. Write its parts as nodes of the outer one."
+        )
+    draws = np.stack(values)
+    if (outcomes := _outcomes(first)) is not None:
+        return Latent(name, first.dtype, draws[0].astype("float32"), outcomes=outcomes)
+    with np.errstate(invalid="ignore"):  # A vague prior's draws may be infinite.
+        bijector = _bijector(distributions, draws)
+    if bijector is None:
+        raise ValueError(
+            f"The latent {name!r}, a {type(innermost(first)).__name__}, cannot be integrated out. "
+            "A latent must be Bernoulli, Categorical, Binomial or FiniteDiscrete, or continuous "
+            "with a default bijector. Write a simplex as the softmax of real latents."
+        )
+    typical = np.median(np.nan_to_num(to_numpy(bijector.inverse(draws))), axis=0)
+    if not isinstance(bijector, tfp.bijectors.Identity):
+        typical = np.clip(typical, -REACH / 2, REACH / 2)
+    return Latent(name, first.dtype, np.asarray(typical, "float32"), bijector)
+
+
+def is_deterministic(distribution: Any) -> bool:
+    return isinstance(innermost(distribution), tfd.Deterministic | tfd.VectorDeterministic)
+
+
+def find_latents(nodes: Nodes) -> tuple[list[Latent], Values]:
+    """Return the random nodes before the kernel, and a value for each node after it.
+
+    A later node integrates to 1. A deterministic one is left to follow from its parents.
+    """
+    distributions, values = zip(*(nodes.given({}, seed) for seed in range(NUM_DRAWS)), strict=True)
+    end = nodes.names.index(nodes.kernel)
+    latents = [
+        _latent(name, [each[name] for each in distributions], [each[name] for each in values])
+        for name in nodes.names[:end]
+        if not is_deterministic(distributions[0][name])
+    ]
+    return latents, {name: values[0][name] for name in nodes.names[end + 1 :]}

@@ -1,0 +1,130 @@
+"""Optimizing latents out of a log density, where a grid cannot serve or would cost too much.
+
+The mode alone is biased: it leaves no room for the latents' own uncertainty, so a variance that
+they share comes out too small. Their posterior is instead taken as two points, `mean ± stddev`,
+which maximize a variational bound. For normal latents, that gives the exact gradient.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from keras_gabor.backend import Tensor
+from keras_gabor.priors.distributions.integration import LogTerms, batch_size, repeated, total
+from keras_gabor.priors.distributions.latents import Latent
+from keras_gabor.priors.distributions.nodes import Values
+from keras_gabor.tfp import tf, tfp
+
+NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2  # At a standard deviation of 1.
+START_LOG_STDDEV = -2.0  # Between a whole layer's scale and one weight's.
+GROWTH, SHRINKAGE = 1.2, 0.5  # Rprop's own (Riedmiller and Braun, 1993).
+MAX_STEP = 2.0  # In a logarithm, a longer one may overflow.
+# In standard deviations. Along a valley, a small slope still means a long way to go.
+RPROP_TOLERANCE, LBFGS_TOLERANCE = 0.02, 1e-4
+MAX_ITERATIONS, MAX_RUNS = 100, 5  # They bound a step's time.
+
+# Takes `(batch, 2 * size)`: the means, and then the logarithms of the standard deviations.
+type LossAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def _units(position: Tensor) -> Tensor:
+    """Return the lengths in which the loss has a curvature near 1."""
+    _, log_stddev = tf.split(position, 2, axis=1)
+    return tf.concat([tf.exp(log_stddev), tf.ones_like(log_stddev)], axis=1)
+
+
+def _rprop(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
+    """Follow the gradient's signs alone. From far off, its size would break a line search."""
+
+    def is_moving(position: Tensor, step: Tensor, last_sign: Tensor) -> Tensor:
+        return tf.reduce_any(step > RPROP_TOLERANCE * _units(position))
+
+    def move(position: Tensor, step: Tensor, last_sign: Tensor) -> tuple[Tensor, ...]:
+        gradient = loss_and_gradient(position)[1]
+        sign = tf.where(tf.math.is_finite(gradient), tf.sign(gradient), -last_sign)
+        step = tf.minimum(step * tf.where(sign * last_sign > 0, GROWTH, SHRINKAGE), MAX_STEP)
+        return position - sign * step, step, sign
+
+    state = (start, tf.fill(start.shape, MAX_STEP), tf.zeros_like(start))
+    return tf.while_loop(is_moving, move, state, maximum_iterations=MAX_ITERATIONS)[0]
+
+
+def _lbfgs(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
+    """Run it a few times. The first run moves the means alone, whose loss is near quadratic."""
+
+    def run(position: Tensor, moves_all: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+        is_free = tf.repeat([True, moves_all], start.shape[1] // 2)
+        units = tf.where(is_free, _units(position), 0.0)
+
+        def in_units(shift: Tensor) -> tuple[Tensor, Tensor]:
+            loss, gradient = loss_and_gradient(position + units * shift)
+            return loss, units * gradient
+
+        found = tfp.optimizer.lbfgs_minimize(
+            in_units,
+            tf.zeros_like(start),
+            tolerance=LBFGS_TOLERANCE,
+            max_iterations=MAX_ITERATIONS,
+            # These never hold. In float32 the loss stops changing long before its gradient does.
+            f_relative_tolerance=np.nan,
+            f_absolute_tolerance=np.nan,
+        )
+        moved = tf.ensure_shape(position + units * found.position, start.shape)
+        return moved, tf.constant(True), moves_all & tf.reduce_all(found.converged)
+
+    state = (start, tf.constant(False), tf.constant(False))
+    return tf.while_loop(
+        lambda position, moves_all, is_done: ~is_done, run, state, maximum_iterations=MAX_RUNS
+    )[0]
+
+
+def averaged(log_terms: LogTerms, latents: list[Latent]) -> LogTerms:
+    """Return the terms' mean over these latents' two points, which lie along their second axis.
+
+    Take it before any integral over other latents, or one of the points may run off to infinity.
+    """
+
+    def result(given: Values) -> list[Tensor]:
+        values = repeated(given, 2)
+        for latent in latents:
+            values[latent.name] = tf.concat(tf.unstack(given[latent.name], axis=1), axis=0)
+        return [tf.add_n(tf.split(terms, 2)) / 2 for terms in log_terms(values)]
+
+    return result
+
+
+def optimized(log_terms: LogTerms, latents: list[Latent], is_coupled: bool) -> LogTerms:
+    """Return the log density without these latents, as one array.
+
+    Args:
+        log_terms: They are `averaged` over the latents.
+        is_coupled: Whether a latent's numbers share terms. Rprop is slow along such valleys.
+    """
+    sizes = [latent.size for latent in latents]
+
+    def bound(given: Values, position: Tensor) -> Tensor:
+        mean, log_stddev = tf.split(position, 2, axis=1)
+        points = tf.stack([mean + tf.exp(log_stddev), mean - tf.exp(log_stddev)], axis=1)
+        values = dict(given)
+        for latent, part in zip(latents, tf.split(points, sizes, axis=2), strict=True):
+            values[latent.name] = tf.reshape(part, (*points.shape[:2], *latent.shape))
+        return total(log_terms, values) + tf.reduce_sum(log_stddev + NORMAL_ENTROPY, axis=1)
+
+    def result(given: Values) -> list[Tensor]:
+        @tf.function(autograph=False)  # Traced once, though a line search calls it in many places.
+        def loss_and_gradient(position: Tensor) -> tuple[Tensor, Tensor]:
+            with tf.GradientTape() as tape:
+                tape.watch(position)
+                loss = -bound(given, position)
+            return loss, tape.gradient(loss, position)
+
+        means = np.concatenate([latent.typical.ravel() for latent in latents])
+        start = np.concatenate([means, np.full_like(means, START_LOG_STDDEV)])
+        position = _rprop(loss_and_gradient, tf.tile(start[None], (batch_size(given), 1)))
+        if is_coupled:
+            position = _lbfgs(loss_and_gradient, position)
+        # At an optimum, a change in the position adds nothing to the kernel's gradient.
+        return [bound(given, tf.stop_gradient(position))]
+
+    return result
