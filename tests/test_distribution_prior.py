@@ -65,14 +65,37 @@ def test_fit_stays_finite_when_the_data_pushes_weights_out_of_the_support(tfp):
 @pytest.mark.parametrize(
     "source",
     [
-        lambda d, b: d.Uniform(-1.0, 1.0),
         lambda d, b: d.Dirichlet([2.0, 3.0]),
+        lambda d, b: d.Dirichlet([0.5, 0.5]),
+        lambda d, b: d.VonMisesFisher([0.6, 0.8], 2.0),
+        lambda d, b: d.WishartTriL(3.0, np.eye(2, dtype="float32")),
         lambda d, b: d.Poisson(3.0),
     ],
 )
 def test_what_cannot_be_a_penalty_says_so(source, tfp):
     with pytest.raises(ValueError, match="cannot be a penalty"):
         kg.PriorRegularizer(kg.DistributionPrior(make(tfp, source)))(np.full((2, 2), 0.5))
+
+
+def test_a_uniform_penalty_is_flat_inside_and_pulls_back_from_outside(tfp):
+    penalty = kg.PriorRegularizer(tfp.distributions.Uniform(-1.0, 1.0), strength=1)
+    slopes = gradient(penalty, np.float32([-3, -0.5, 0.9, 2]))
+    np.testing.assert_array_equal(np.sign(slopes), [-1, 0, 0, 1])
+
+
+def test_a_penalty_needs_no_mode(tfp):
+    source = make(tfp, SAVEABLE["mixture"])
+    kernel = np.float32([0.0, 0.02, -1.5])
+    density = 0.2 * stats.norm.pdf(kernel) + 0.8 * stats.norm.pdf(kernel, scale=0.01)
+    penalty = kg.PriorRegularizer(source, strength=1)
+    assert value(penalty(kernel)) == pytest.approx(-np.log(density).sum(), rel=1e-4)
+
+
+def test_a_pole_at_zero_gives_a_finite_penalty(tfp):
+    penalty = kg.PriorRegularizer(tfp.distributions.Horseshoe(0.1), strength=1)
+    kernel = np.float32([0.0, 0.3])
+    assert np.isfinite(value(penalty(kernel)))
+    np.testing.assert_array_equal(np.sign(gradient(penalty, kernel)), [0, 1])
 
 
 def test_a_multivariate_normal_is_a_penalty(tfp):

@@ -1,9 +1,9 @@
 """Does a prior suit a network and its data? These give numbers; `keras_gabor.plot` draws them.
 
-Every call leaves the model as it was. `priors` is a plan's name or a mapping from layer name to
-prior; layers outside a mapping keep their weights. Dropout is off, and batch norm uses each
-batch's statistics, as in training. `x` may be a data set. `verbose=None` shows a progress bar
-once a call has taken two seconds.
+Every call leaves the model as it was. `priors` is a plan's name, one prior for every kernel, or a
+mapping from layer name to prior; layers outside a mapping keep their weights. Dropout is off, and
+batch norm uses each batch's statistics, as in training. `x` may be a data set. `verbose=None` shows
+a progress bar once a call has taken two seconds.
 """
 
 from keras_gabor.diagnostics.correlation import Correlation, activation_correlation

@@ -9,6 +9,8 @@ MAX_GRIDS = 2  # Each one within another multiplies the work by about 100.
 MANY_WEIGHTS = 128
 CHEAP_WORK = 2**21  # Up to this many numbers, a grid is quicker than an optimizer all the same.
 MAX_WORK = 2**27  # Half a gigabyte of float32.
+# An optimizer evaluates its points hundreds of times, so together they compute at most this much.
+OPTIMIZER_WORK = 2**15
 
 
 def choose_integrated(
@@ -55,3 +57,14 @@ def choose_integrated(
             "distribution that has it integrated out, such as `tfd.Horseshoe` or `tfd.StudentT`."
         )
     return chosen
+
+
+def choose_num_pairs(latents: list[Latent], work: int) -> int:
+    """Return how many pairs of points stand for these coupled latents' posterior.
+
+    A pair for each number is ideal. A large kernel gets fewer, and its posterior is narrower.
+    """
+    size, num_pairs = sum(latent.size for latent in latents), 1
+    while num_pairs < size and 2 * num_pairs * work <= OPTIMIZER_WORK:
+        num_pairs *= 2
+    return num_pairs

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -43,7 +44,10 @@ class KernelDensity:
         self.repeats, self._shape = shape[:split], shape
 
     def sample(self, seed: Tensor) -> Tensor:
-        draws = self.distribution.sample(self.repeats, seed=seed)
+        # An `AutoBatched` joint advises a seed that would not repeat its draw.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Saw Tensor seed")
+            draws = self.distribution.sample(self.repeats, seed=seed)
         if self.nodes is None:
             return draws
         kernel = self.nodes.kernel_of(draws)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from keras_gabor.backend import Shape, Tensor
-from keras_gabor.priors.distributions.choice import choose_integrated
+from keras_gabor.priors.distributions.choice import choose_integrated, choose_num_pairs
 from keras_gabor.priors.distributions.dependence import (
     Owners,
     find_owners,
@@ -14,11 +14,11 @@ from keras_gabor.priors.distributions.dependence import (
     summed_owners,
     without,
 )
-from keras_gabor.priors.distributions.integration import LogTerms, integrated, total
+from keras_gabor.priors.distributions.integration import LogTerms, integrated, num_points, total
 from keras_gabor.priors.distributions.latents import Latent, find_latents, is_deterministic
 from keras_gabor.priors.distributions.nodes import Nodes, Terms, Values, array_terms, split_log_prob
 from keras_gabor.priors.distributions.optimization import averaged, optimized
-from keras_gabor.priors.distributions.support import find_ends
+from keras_gabor.priors.distributions.support import ends_by_bijector
 from keras_gabor.tfp import tf
 
 
@@ -68,8 +68,7 @@ class JointDensity:
                 "parents instead: `Normal(0, scale)`, and not `Deterministic(scale * noise)`."
             )
         other = self._nodes.given(self._values(self._typical(shift=1.0)))[0][name]
-        draws = np.asarray(self._example)[None]
-        if np.any(find_ends(self.conditional, draws) != find_ends(other, draws)):
+        if np.any(ends_by_bijector(self.conditional) != ends_by_bijector(other)):
             raise ValueError(
                 f"The support of the node {name!r} moves with its latents, so its density has no "
                 "gradient that training could follow. Give it a fixed support, as a Normal has."
@@ -109,6 +108,8 @@ class JointDensity:
         self._is_coupled = len(self._optimized) > 1 or not all(
             is_separable(latent, owners) for latent in self._optimized
         )
+        work *= math.prod(map(num_points, chosen))
+        self._num_pairs = choose_num_pairs(self._optimized, work) if self._is_coupled else 1
         self._latents = [each.for_grid() if each in chosen else each for each in self._latents]
         self._axes: list[Shape] = []
         self._owners: list[Owners] = []
@@ -132,7 +133,7 @@ class JointDensity:
         for latent in self._integrated:
             log_terms, owners = integrated(log_terms, latent, owners), without(latent, owners)
         if self._optimized:
-            log_terms = optimized(log_terms, self._optimized, self._is_coupled)
+            log_terms = optimized(log_terms, self._optimized, self._is_coupled, self._num_pairs)
         # A lone kernel stays out of the batch, so that what depends on it alone is computed once.
         is_lone = self._num_repeats == 1 and bool(self._latents)
         log_prob = tf.reduce_sum(total(log_terms, {} if is_lone else {name: kernels}))

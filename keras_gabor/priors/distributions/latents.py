@@ -81,6 +81,8 @@ def _outcomes(distribution: Any) -> np.ndarray | None:
 def _bijector(distributions: list[Any], draws: np.ndarray) -> Any:
     """Return a map on to the support. That of a scale is `exp`, where TFP's is often softplus."""
     bijectors = tfp.bijectors
+    if isinstance(innermost(distributions[0]), tfd.Dirichlet):
+        return bijectors.IteratedSigmoidCentered()  # TFP's default fails with a recent NumPy.
     first, second = (find_ends(distribution, draws) for distribution in distributions[:2])
     if first is None or second is None:
         return default_bijector(distributions[0])
@@ -112,7 +114,7 @@ def _latent(name: str, distributions: list[Any], values: list[Tensor]) -> Latent
         raise ValueError(
             f"The latent {name!r}, a {type(innermost(first)).__name__}, cannot be integrated out. "
             "A latent must be Bernoulli, Categorical, Binomial or FiniteDiscrete, or continuous "
-            "with a default bijector. Write a simplex as the softmax of real latents."
+            "with a default bijector."
         )
     typical = np.median(np.nan_to_num(to_numpy(bijector.inverse(draws))), axis=0)
     if not isinstance(bijector, tfp.bijectors.Identity):

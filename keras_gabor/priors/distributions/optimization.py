@@ -1,7 +1,7 @@
 """Optimizing latents out of a log density, where a grid cannot serve or would cost too much.
 
 The mode alone is biased: it leaves no room for the latents' own uncertainty, so a variance that
-they share comes out too small. Their posterior is instead taken as two points, `mean ± stddev`,
+they share comes out too small. Their posterior is instead taken as a few points, `mean ± stddev`,
 which maximize a variational bound. For normal latents, that gives the exact gradient.
 """
 
@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from scipy import linalg
 
 from keras_gabor.backend import Tensor
 from keras_gabor.priors.distributions.integration import LogTerms, batch_size, repeated, total
@@ -80,32 +81,51 @@ def _lbfgs(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
 
 
 def averaged(log_terms: LogTerms, latents: list[Latent]) -> LogTerms:
-    """Return the terms' mean over these latents' two points, which lie along their second axis.
+    """Return the terms' mean over these latents' points, which lie along their second axis.
 
     Take it before any integral over other latents, or one of the points may run off to infinity.
     """
 
     def result(given: Values) -> list[Tensor]:
-        values = repeated(given, 2)
+        count = given[latents[0].name].shape[1]
+        values = repeated(given, count)
         for latent in latents:
-            values[latent.name] = tf.concat(tf.unstack(given[latent.name], axis=1), axis=0)
-        return [tf.add_n(tf.split(terms, 2)) / 2 for terms in log_terms(values)]
+            points_first = tf.experimental.numpy.swapaxes(given[latent.name], 0, 1)
+            values[latent.name] = tf.reshape(points_first, (-1, *latent.shape))
+        return [
+            tf.reduce_mean(tf.reshape(terms, (count, -1, *terms.shape[1:])), axis=0)
+            for terms in log_terms(values)
+        ]
 
     return result
 
 
-def optimized(log_terms: LogTerms, latents: list[Latent], is_coupled: bool) -> LogTerms:
+def _signs(num_pairs: int, size: int) -> np.ndarray:
+    """Return `(points, size)` signs, in mirrored pairs, whose columns are uncorrelated.
+
+    With more columns than pairs they must repeat. Fixed flips let those errors cancel.
+    """
+    flips = np.random.default_rng(0).choice([-1, 1], size)
+    half = flips * linalg.hadamard(num_pairs)[:, np.arange(size) % num_pairs]
+    return np.concatenate([half, -half]).astype("float32")
+
+
+def optimized(
+    log_terms: LogTerms, latents: list[Latent], is_coupled: bool, num_pairs: int
+) -> LogTerms:
     """Return the log density without these latents, as one array.
 
     Args:
         log_terms: They are `averaged` over the latents.
         is_coupled: Whether a latent's numbers share terms. Rprop is slow along such valleys.
+        num_pairs: Half of the number of points, and a power of 2.
     """
     sizes = [latent.size for latent in latents]
+    signs = _signs(num_pairs, sum(sizes))
 
     def bound(given: Values, position: Tensor) -> Tensor:
         mean, log_stddev = tf.split(position, 2, axis=1)
-        points = tf.stack([mean + tf.exp(log_stddev), mean - tf.exp(log_stddev)], axis=1)
+        points = mean[:, None] + tf.exp(log_stddev)[:, None] * signs
         values = dict(given)
         for latent, part in zip(latents, tf.split(points, sizes, axis=2), strict=True):
             values[latent.name] = tf.reshape(part, (*points.shape[:2], *latent.shape))

@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_gabor.backend import Tensor, dtype_of, to_numpy
+from keras_gabor.priors.distributions.nodes import innermost
 from keras_gabor.tfp import tfd
 
 FAR = 1e30  # Stands for infinity, which a bijector may turn into NaN.
@@ -25,15 +26,16 @@ def default_bijector(distribution: Any) -> Any:
 
 def find_ends(distribution: Any, draws: np.ndarray) -> np.ndarray | None:
     """Return where the support of each number starts and ends, or None if it is no interval."""
-    ends = _ends_by_bijector(distribution)
+    ends = ends_by_bijector(distribution)
     return _ends_by_trial(distribution, draws) if ends is None else ends
 
 
-def _ends_by_bijector(distribution: Any) -> np.ndarray | None:
+def ends_by_bijector(distribution: Any) -> np.ndarray | None:
+    """Return the ends if TFP maps each number on to an interval of its own."""
     shape = (*distribution.batch_shape, *distribution.event_shape)
     if isinstance(distribution, tfd.Independent | tfd.Sample | tfd.BatchBroadcast):
         inner = distribution.distribution
-        if (ends := _ends_by_bijector(inner)) is None:
+        if (ends := ends_by_bijector(inner)) is None:
             return None
         # A `Sample` puts its own axes between the inner batch and event.
         is_sample = isinstance(distribution, tfd.Sample)
@@ -49,15 +51,16 @@ def _ends_by_bijector(distribution: Any) -> np.ndarray | None:
 
 
 def _ends_by_trial(distribution: Any, draws: np.ndarray) -> np.ndarray | None:
-    """Far from a draw, a line or a half line has a density, and a simplex or a lattice has none."""
+    """Look for a line or a half line: far along one, the density is small but not zero."""
     if (draws == np.round(draws)).all():
         return None
     reach = 100 * _spread(draws) + 0.5
-    below, above = (
-        np.isfinite(to_numpy(distribution.log_prob(draws[0] + step))).all()
-        for step in (-reach, reach)
-    )
-    if not above or not (below or (draws > 0).all()):
+    best = to_numpy(distribution.log_prob(draws)).max(axis=0)
+    far = (to_numpy(distribution.log_prob(draws[0] + step)) for step in (-reach, reach))
+    below, above = ((np.isfinite(logs) & (logs < best)).all() for logs in far)
+    # A positive vector may be bound further, as a simplex is, and TFP's formulas do not check.
+    is_positive_number = innermost(distribution).event_shape == () and (draws > 0).all()
+    if not (above and (below or is_positive_number)):
         return None
     return np.stack([np.full_like(draws[0], end) for end in (-np.inf if below else 0, np.inf)])
 
