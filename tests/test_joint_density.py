@@ -142,17 +142,38 @@ def shared_factors():
     return Named(nodes), lambda w: exact.logpdf(w.T).sum()
 
 
+def wishart_precision(num_rows, num_units):
+    def kernel(precision):
+        root = tf.linalg.cholesky(tf.linalg.inv(precision))
+        return tfd.Sample(tfd.MultivariateNormalTriL(scale_tril=root), num_rows)
+
+    precision = tfd.WishartTriL(num_units + 5.0, 2**0.5 * tf.eye(num_units))
+    return Named({"precision": precision, "kernel": kernel})
+
+
 def full_covariance():
     def reference(w):
         rows = np.eye(ROWS)
         return stats.matrix_t(row_spread=rows, col_spread=np.eye(UNITS) / 2, df=6).logpdf(w)
 
-    def kernel(precision):
-        root = tf.linalg.cholesky(tf.linalg.inv(precision))
-        return tfd.Sample(tfd.MultivariateNormalTriL(scale_tril=root), ROWS)
+    return wishart_precision(ROWS, UNITS), reference
 
-    precision = tfd.WishartTriL(UNITS + 5.0, 2**0.5 * tf.eye(UNITS))
-    return Named({"precision": precision, "kernel": kernel}), reference
+
+def mixture_of_three():
+    """Each weight depends on both free numbers of the shares."""
+
+    def reference(w):
+        densities = stats.norm.pdf(w.ravel(), scale=np.array([[0.05], [0.2], [1.0]]))
+        grid = [(a, b, 200 - a - b) for a in range(1, 199) for b in range(1, 200 - a)]
+        shares = np.array(grid) / 200
+        log_prior = np.log(shares).sum(axis=1)
+        return special.logsumexp(log_prior + np.log(shares @ densities).sum(axis=1))
+
+    def kernel(shares):
+        parts = tfd.Normal(0.0, [0.05, 0.2, 1.0])
+        return tfd.Sample(tfd.MixtureSameFamily(tfd.Categorical(probs=shares), parts), SHAPE)
+
+    return Named({"shares": tfd.Dirichlet([2.0, 2.0, 2.0]), "kernel": kernel}), reference
 
 
 INTEGRATED = [
@@ -167,7 +188,7 @@ INTEGRATED = [
     layer_and_unit_scales,
     learned_mixture,
 ]
-OPTIMIZED = [shared_factors, full_covariance]
+OPTIMIZED = [shared_factors, full_covariance, mixture_of_three]
 
 
 def central_differences(function, kernel, step=1e-6):
@@ -188,6 +209,15 @@ def test_the_penalty_is_that_of_the_kernel_alone(case):
         if case in INTEGRATED:
             found = value(penalty.prior.log_prob(kernel.astype("float32")))
             assert found == pytest.approx(reference(kernel), abs=0.2)
+
+
+def test_the_optimizer_steps_back_from_an_overflow():
+    """On the way to this optimum, the precision is too near singular for float32."""
+    penalty = kg.PriorRegularizer(wishart_precision(27, 16), strength=1, saveable=False)
+    kernel = np.random.default_rng(6).normal(1 / 3, 1, (27, 16))
+    exact = (16 + 5 + 27) * kernel @ np.linalg.inv(np.eye(16) / 2 + kernel.T @ kernel)
+    error = gradient(penalty, kernel.astype("float32")) - exact
+    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)
 
 
 def by_coroutine():

@@ -64,7 +64,7 @@ def choose_num_pairs(latents: list[Latent], work: int) -> int:
 
     A pair for each number is ideal. A large kernel gets fewer, and its posterior is narrower.
     """
-    size, num_pairs = sum(latent.size for latent in latents), 1
+    size, num_pairs = sum(latent.size for latent in latents if not latent.is_point), 1
     while num_pairs < size and 2 * num_pairs * work <= OPTIMIZER_WORK:
         num_pairs *= 2
     return num_pairs

@@ -105,8 +105,11 @@ class JointDensity:
         chosen = choose_integrated(self._latents, owners, math.prod(self._example.shape), work)
         self._integrated: list[Latent] = chosen
         self._optimized = [latent for latent in self._latents if latent not in chosen]
+        left_owners = owners
+        for latent in chosen:
+            left_owners = without(latent, left_owners)
         self._is_coupled = len(self._optimized) > 1 or not all(
-            is_separable(latent, owners) for latent in self._optimized
+            is_separable(latent, left_owners) for latent in self._optimized
         )
         work *= math.prod(map(num_points, chosen))
         self._num_pairs = choose_num_pairs(self._optimized, work) if self._is_coupled else 1

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar, override
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Latent:
     typical: np.ndarray
     bijector: Any = None
     outcomes: np.ndarray | None = None
+    is_point: ClassVar[bool] = False  # Whether an optimizer gives it no spread.
 
     @property
     def shape(self) -> Shape:
@@ -65,6 +66,22 @@ class Latent:
         return dataclasses.replace(self, bijector=scale(tfp.bijectors.Sinh()))
 
 
+class WishartLatent(Latent):
+    """A matrix, taken at its mode under the measure that no change of basis alters.
+
+    For a normal kernel's precision, that mode is the posterior mean, so the gradient is exact.
+    """
+
+    is_point = True
+    # Not TFP's default, which cannot reach a diagonal under log(2).
+    root = tfp.bijectors.FillScaleTriL(tfp.bijectors.Exp(), diag_shift=None)
+
+    @override
+    def log_jacobian(self, free: Tensor) -> Tensor:
+        diagonal = tf.linalg.diag_part(self.root.forward(tf.cast(free, self.dtype)))
+        return (diagonal.shape[-1] + 1) * tf.reduce_sum(tf.math.log(diagonal), axis=-1)
+
+
 def _outcomes(distribution: Any) -> np.ndarray | None:
     match innermost(distribution):
         case tfd.Bernoulli():
@@ -81,8 +98,12 @@ def _outcomes(distribution: Any) -> np.ndarray | None:
 def _bijector(distributions: list[Any], draws: np.ndarray) -> Any:
     """Return a map on to the support. That of a scale is `exp`, where TFP's is often softplus."""
     bijectors = tfp.bijectors
-    if isinstance(innermost(distributions[0]), tfd.Dirichlet):
-        return bijectors.IteratedSigmoidCentered()  # TFP's default fails with a recent NumPy.
+    match innermost(distributions[0]):
+        case tfd.Dirichlet():
+            return bijectors.IteratedSigmoidCentered()  # TFP's default fails with a recent NumPy.
+        case tfd.WishartTriL(input_output_cholesky=is_root):
+            root = WishartLatent.root
+            return root if is_root else bijectors.CholeskyOuterProduct()(root)
     first, second = (find_ends(distribution, draws) for distribution in distributions[:2])
     if first is None or second is None:
         return default_bijector(distributions[0])
@@ -119,7 +140,9 @@ def _latent(name: str, distributions: list[Any], values: list[Tensor]) -> Latent
     typical = np.median(np.nan_to_num(to_numpy(bijector.inverse(draws))), axis=0)
     if not isinstance(bijector, tfp.bijectors.Identity):
         typical = np.clip(typical, -REACH / 2, REACH / 2)
-    return Latent(name, first.dtype, np.asarray(typical, "float32"), bijector)
+    is_matrix = isinstance(innermost(first), tfd.WishartTriL) and first.event_shape[-1] > 1
+    kind = WishartLatent if is_matrix else Latent
+    return kind(name, first.dtype, np.asarray(typical, "float32"), bijector)
 
 
 def is_deterministic(distribution: Any) -> bool:

@@ -129,4 +129,5 @@ def split_log_prob(node: str, distribution: Any, value: Tensor) -> Iterator[Term
             summed = functools.partial(_summed_normal, distribution, value)
             yield Terms(node, summed, math.prod(distribution.batch_shape))
         case _:
-            yield array_terms(node, distribution.log_prob(value))
+            terms = array_terms(node, distribution.log_prob(value))
+            yield dataclasses.replace(terms, cost=terms.cost * math.prod(distribution.event_shape))

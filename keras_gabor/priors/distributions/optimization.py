@@ -42,10 +42,14 @@ def _rprop(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
         return tf.reduce_any(step > RPROP_TOLERANCE * _units(position))
 
     def move(position: Tensor, step: Tensor, last_sign: Tensor) -> tuple[Tensor, ...]:
-        gradient = loss_and_gradient(position)[1]
-        sign = tf.where(tf.math.is_finite(gradient), tf.sign(gradient), -last_sign)
-        step = tf.minimum(step * tf.where(sign * last_sign > 0, GROWTH, SHRINKAGE), MAX_STEP)
-        return position - sign * step, step, sign
+        trial = position - last_sign * step
+        gradient = loss_and_gradient(trial)[1]
+        # A step that overflows is not taken, and is tried again at half its length.
+        is_taken = tf.math.is_finite(gradient)
+        sign = tf.where(is_taken, tf.sign(gradient), last_sign)
+        grows = is_taken & (sign * last_sign > 0)
+        step = tf.minimum(step * tf.where(grows, GROWTH, SHRINKAGE), MAX_STEP)
+        return tf.where(is_taken, trial, position), step, sign
 
     state = (start, tf.fill(start.shape, MAX_STEP), tf.zeros_like(start))
     return tf.while_loop(is_moving, move, state, maximum_iterations=MAX_ITERATIONS)[0]
@@ -121,7 +125,8 @@ def optimized(
         num_pairs: Half of the number of points, and a power of 2.
     """
     sizes = [latent.size for latent in latents]
-    signs = _signs(num_pairs, sum(sizes))
+    has_spread = np.repeat([not latent.is_point for latent in latents], sizes).astype("float32")
+    signs = _signs(num_pairs, sum(sizes)) * has_spread
 
     def bound(given: Values, position: Tensor) -> Tensor:
         mean, log_stddev = tf.split(position, 2, axis=1)
@@ -129,7 +134,8 @@ def optimized(
         values = dict(given)
         for latent, part in zip(latents, tf.split(points, sizes, axis=2), strict=True):
             values[latent.name] = tf.reshape(part, (*points.shape[:2], *latent.shape))
-        return total(log_terms, values) + tf.reduce_sum(log_stddev + NORMAL_ENTROPY, axis=1)
+        entropy = tf.reduce_sum(has_spread * (log_stddev + NORMAL_ENTROPY), axis=1)
+        return total(log_terms, values) + entropy
 
     def result(given: Values) -> list[Tensor]:
         @tf.function(autograph=False)  # Traced once, though a line search calls it in many places.
