@@ -220,6 +220,20 @@ def test_the_optimizer_steps_back_from_an_overflow():
     assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)
 
 
+def test_correlated_latents_that_outnumber_the_weights():
+    random = np.random.default_rng(1)
+    basis = (random.normal(size=(30, 60)) * np.geomspace(1, 0.02, 60)).astype("float32")
+    nodes = {
+        "factors": tfd.Sample(tfd.Normal(0.0, 1.0), (60, 8)),
+        "kernel": lambda factors: tfd.Normal(basis @ factors, 0.05),
+    }
+    penalty = kg.PriorRegularizer(Named(nodes), strength=1, saveable=False)
+    kernel = random.normal(0, 0.05, (30, 8))
+    exact = np.linalg.solve(basis @ basis.T + 0.05**2 * np.eye(30), kernel)
+    error = gradient(penalty, kernel.astype("float32")) - exact
+    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)
+
+
 def by_coroutine():
     variance = yield tfd.InverseGamma(3.0, 0.1, name="variance")
     yield tfd.Sample(tfd.Normal(0.0, tf.sqrt(variance)), ROWS, name="weights")

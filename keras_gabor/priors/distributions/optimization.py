@@ -22,8 +22,11 @@ START_LOG_STDDEV = -2.0  # Between a whole layer's scale and one weight's.
 GROWTH, SHRINKAGE = 1.2, 0.5  # Rprop's own (Riedmiller and Braun, 1993).
 MAX_STEP = 2.0  # In a logarithm, a longer one may overflow.
 # In standard deviations. Along a valley, a small slope still means a long way to go.
+# Float32 cannot reach much less on a large kernel, and then every run takes all its iterations.
 RPROP_TOLERANCE, LBFGS_TOLERANCE = 0.02, 1e-4
 MAX_ITERATIONS, MAX_RUNS = 100, 5  # They bound a step's time.
+# Strongly correlated means need a long run, since a new one forgets the curvature.
+MAX_FIRST_RUN = 1000
 
 # Takes `(batch, 2 * size)`: the means, and then the logarithms of the standard deviations.
 type LossAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -70,7 +73,7 @@ def _lbfgs(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
             in_units,
             tf.zeros_like(start),
             tolerance=LBFGS_TOLERANCE,
-            max_iterations=MAX_ITERATIONS,
+            max_iterations=tf.where(moves_all, MAX_ITERATIONS, MAX_FIRST_RUN),
             # These never hold. In float32 the loss stops changing long before its gradient does.
             f_relative_tolerance=np.nan,
             f_absolute_tolerance=np.nan,
