@@ -197,6 +197,11 @@ def central_differences(function, kernel, step=1e-6):
     return np.reshape(slopes, kernel.shape)
 
 
+def gradient_error(penalty, kernel, exact):
+    error = gradient(penalty, kernel.astype("float32")) - exact
+    return np.linalg.norm(error) / np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("case", INTEGRATED + OPTIMIZED)
 def test_the_penalty_is_that_of_the_kernel_alone(case):
     joint, reference = case()
@@ -204,8 +209,7 @@ def test_the_penalty_is_that_of_the_kernel_alone(case):
     for seed, size in enumerate([0.03, 0.3, 1.0]):
         kernel = np.random.default_rng(seed).normal(size / 3, size, SHAPE)
         exact = -central_differences(reference, kernel)
-        error = gradient(penalty, kernel.astype("float32")) - exact
-        assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)
+        assert gradient_error(penalty, kernel, exact) < 0.05
         if case in INTEGRATED:
             found = value(penalty.prior.log_prob(kernel.astype("float32")))
             assert found == pytest.approx(reference(kernel), abs=0.2)
@@ -216,8 +220,7 @@ def test_the_optimizer_steps_back_from_an_overflow():
     penalty = kg.PriorRegularizer(wishart_precision(27, 16), strength=1, saveable=False)
     kernel = np.random.default_rng(6).normal(1 / 3, 1, (27, 16))
     exact = (16 + 5 + 27) * kernel @ np.linalg.inv(np.eye(16) / 2 + kernel.T @ kernel)
-    error = gradient(penalty, kernel.astype("float32")) - exact
-    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)
+    assert gradient_error(penalty, kernel, exact) < 0.05
 
 
 def test_correlated_latents_that_outnumber_the_weights():
@@ -230,8 +233,7 @@ def test_correlated_latents_that_outnumber_the_weights():
     penalty = kg.PriorRegularizer(Named(nodes), strength=1, saveable=False)
     kernel = random.normal(0, 0.05, (30, 8))
     exact = np.linalg.solve(basis @ basis.T + 0.05**2 * np.eye(30), kernel)
-    error = gradient(penalty, kernel.astype("float32")) - exact
-    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)
+    assert gradient_error(penalty, kernel, exact) < 0.05
 
 
 def by_coroutine():
