@@ -223,17 +223,22 @@ def test_the_optimizer_steps_back_from_an_overflow():
     assert gradient_error(penalty, kernel, exact) < 0.05
 
 
-def test_correlated_latents_that_outnumber_the_weights():
+@pytest.mark.parametrize(
+    ("num_rows", "num_units", "num_factors", "noise"), [(30, 8, 60, 0.05), (20, 16, 50, 0.02)]
+)
+def test_correlated_latents_that_outnumber_the_weights(num_rows, num_units, num_factors, noise):
     random = np.random.default_rng(1)
-    basis = (random.normal(size=(30, 60)) * np.geomspace(1, 0.02, 60)).astype("float32")
+    sizes = np.geomspace(1, 0.02, num_factors)
+    basis = (random.normal(size=(num_rows, num_factors)) * sizes).astype("float32")
     nodes = {
-        "factors": tfd.Sample(tfd.Normal(0.0, 1.0), (60, 8)),
-        "kernel": lambda factors: tfd.Normal(basis @ factors, 0.05),
+        "factors": tfd.Sample(tfd.Normal(0.0, 1.0), (num_factors, num_units)),
+        "kernel": lambda factors: tfd.Normal(basis @ factors, noise),
     }
     penalty = kg.PriorRegularizer(Named(nodes), strength=1, saveable=False)
-    kernel = random.normal(0, 0.05, (30, 8))
-    exact = np.linalg.solve(basis @ basis.T + 0.05**2 * np.eye(30), kernel)
-    assert gradient_error(penalty, kernel, exact) < 0.05
+    for size in (0.05, 0.001):  # At the second, the gradient is near zero.
+        kernel = random.normal(0, size, (num_rows, num_units))
+        exact = np.linalg.solve(basis @ basis.T + noise**2 * np.eye(num_rows), kernel)
+        assert gradient_error(penalty, kernel, exact) < 0.05
 
 
 def by_coroutine():

@@ -25,8 +25,10 @@ MAX_STEP = 2.0  # In a logarithm, a longer one may overflow.
 # Float32 cannot reach much less on a large kernel, and then every run takes all its iterations.
 RPROP_TOLERANCE, LBFGS_TOLERANCE = 0.02, 1e-4
 MAX_ITERATIONS, MAX_RUNS = 100, 5  # They bound a step's time.
-# Strongly correlated means need a long run, since a new one forgets the curvature.
-MAX_FIRST_RUN = 1000
+# Each Newton step cuts the means' gradient by this factor. Float32 allows about two of them.
+NEWTON_REDUCTION, NUM_NEWTON_STEPS = 1e-3, 2
+MAX_CONJUGATE_DIRECTIONS = 1000  # Only strongly correlated means need many.
+LOSS_ROUNDING = 1.0  # In nats, for a sum over a large kernel in float32.
 
 # Takes `(batch, 2 * size)`: the means, and then the logarithms of the standard deviations.
 type LossAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -58,22 +60,29 @@ def _rprop(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
     return tf.while_loop(is_moving, move, state, maximum_iterations=MAX_ITERATIONS)[0]
 
 
+def _rescaled(
+    loss_and_gradient: LossAndGradient, position: Tensor, units: Tensor
+) -> LossAndGradient:
+    """Return the loss of a shift from `position`, measured in `units`."""
+
+    def in_units(shift: Tensor) -> tuple[Tensor, Tensor]:
+        loss, gradient = loss_and_gradient(position + units * shift)
+        return loss, units * gradient
+
+    return in_units
+
+
 def _lbfgs(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
     """Run it a few times. The first run moves the means alone, whose loss is near quadratic."""
 
     def run(position: Tensor, moves_all: Tensor, _: Tensor) -> tuple[Tensor, ...]:
         is_free = tf.repeat([True, moves_all], start.shape[1] // 2)
         units = tf.where(is_free, _units(position), 0.0)
-
-        def in_units(shift: Tensor) -> tuple[Tensor, Tensor]:
-            loss, gradient = loss_and_gradient(position + units * shift)
-            return loss, units * gradient
-
         found = tfp.optimizer.lbfgs_minimize(
-            in_units,
+            _rescaled(loss_and_gradient, position, units),
             tf.zeros_like(start),
             tolerance=LBFGS_TOLERANCE,
-            max_iterations=tf.where(moves_all, MAX_ITERATIONS, MAX_FIRST_RUN),
+            max_iterations=MAX_ITERATIONS,
             # These never hold. In float32 the loss stops changing long before its gradient does.
             f_relative_tolerance=np.nan,
             f_absolute_tolerance=np.nan,
@@ -85,6 +94,35 @@ def _lbfgs(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
     return tf.while_loop(
         lambda position, moves_all, is_done: ~is_done, run, state, maximum_iterations=MAX_RUNS
     )[0]
+
+
+def _newton_step(loss_and_gradient: LossAndGradient, start: Tensor) -> Tensor:
+    """Refine the means by conjugate gradients. Rounding in the loss does not stop them."""
+    _, log_stddev = tf.split(start, 2, axis=1)
+    # All means share one unit. Few points fit each one's own badly, if they are correlated.
+    unit = tf.exp(tf.reduce_mean(log_stddev))
+    units = tf.repeat([unit, 0.0], log_stddev.shape[1])
+    in_units = _rescaled(loss_and_gradient, start, units)
+    loss, gradient = in_units(tf.zeros_like(start))
+
+    def is_far(shift: Tensor, residual: Tensor, direction: Tensor) -> Tensor:
+        return tf.norm(residual) > NEWTON_REDUCTION * tf.norm(gradient)
+
+    def move(shift: Tensor, residual: Tensor, direction: Tensor) -> tuple[Tensor, ...]:
+        size = tf.reduce_max(tf.abs(direction))
+        curved = size * (in_units(direction / size)[1] - gradient)  # The Hessian's product.
+        squares = tf.reduce_sum(residual**2)
+        length = squares / tf.reduce_sum(direction * curved)
+        residual -= length * curved
+        next_direction = residual + tf.reduce_sum(residual**2) / squares * direction
+        return shift + length * direction, residual, next_direction
+
+    state = (tf.zeros_like(start), -gradient, -gradient)
+    shift = tf.while_loop(is_far, move, state, maximum_iterations=MAX_CONJUGATE_DIRECTIONS)[0]
+    new_loss, new_gradient = in_units(shift)
+    # A flat tail has a small gradient too, so the loss must not have risen.
+    is_better = (tf.norm(new_gradient) < tf.norm(gradient)) & (new_loss < loss + LOSS_ROUNDING)
+    return tf.where(is_better[:, None], start + units * shift, start)
 
 
 def averaged(log_terms: LogTerms, latents: list[Latent]) -> LogTerms:
@@ -112,8 +150,11 @@ def _signs(num_pairs: int, size: int) -> np.ndarray:
 
     With more columns than pairs they must repeat. Fixed flips let those errors cancel.
     """
-    flips = np.random.default_rng(0).choice([-1, 1], size)
-    half = flips * linalg.hadamard(num_pairs)[:, np.arange(size) % num_pairs]
+    random = np.random.default_rng(0)
+    flips = random.choice([-1, 1], size)
+    # In order, all of one unit's latents would get one column, if the units are a power of 2.
+    columns = random.permutation(size) % num_pairs
+    half = flips * linalg.hadamard(num_pairs)[:, columns]
     return np.concatenate([half, -half]).astype("float32")
 
 
@@ -153,6 +194,8 @@ def optimized(
         position = _rprop(loss_and_gradient, tf.tile(start[None], (batch_size(given), 1)))
         if is_coupled:
             position = _lbfgs(loss_and_gradient, position)
+            for _ in range(NUM_NEWTON_STEPS):
+                position = _newton_step(loss_and_gradient, position)
         # At an optimum, a change in the position adds nothing to the kernel's gradient.
         return [bound(given, tf.stop_gradient(position))]
 
