@@ -47,7 +47,7 @@ def test_round_trips(route, tmp_path):
 
 @pytest.mark.parametrize("name", ["format_1.keras", "format_1.h5"])
 def test_released_files_open_unchanged(name):
-    """Written by the oldest Keras that we support. Never write them again: add new ones."""
+    """Written by earlier commits of this package. Never write them again: add new ones."""
     expected = json.loads((SAVED / "format_1.json").read_text())
     model = keras.saving.load_model(SAVED / name)
     assert_same(behaviour(model), [np.array(expected["outputs"]), expected["penalty"]], 1e-3)
