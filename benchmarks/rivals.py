@@ -7,7 +7,7 @@ import numpy as np
 
 import keras_gabor as kg
 from benchmarks.workloads import Positions
-from keras_gabor.fitting.patches import Patches
+from keras_gabor.network.patches import Patches
 
 
 def own(model: keras.Model, x: Any, y: Any, seed: int) -> None:

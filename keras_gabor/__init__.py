@@ -6,10 +6,6 @@ from types import ModuleType
 from keras_gabor import steps as steps
 from keras_gabor.initializers import FeatureSpecificInitializer, GaborInitializer, PriorInitializer
 from keras_gabor.layers import GaborConv1D, GaborConv2D, GaborConv3D
-from keras_gabor.model.initialize import initialize
-from keras_gabor.model.plans import Plan
-from keras_gabor.model.regularize import regularize
-from keras_gabor.model.report import Start
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.correlated import CorrelatedPrior
 from keras_gabor.priors.distributions.prior import DistributionPrior
@@ -19,7 +15,11 @@ from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.positions import PositionPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
+from keras_gabor.regularize import regularize
 from keras_gabor.regularizers import FeatureSpecificRegularizer, GaborRegularizer, PriorRegularizer
+from keras_gabor.start.initialize import initialize
+from keras_gabor.start.plan import Plan
+from keras_gabor.start.report import Start
 
 __version__ = "0.1.0"
 __all__ = [

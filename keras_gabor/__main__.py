@@ -1,4 +1,4 @@
-from keras_gabor.cli import main
+from keras_gabor.cli.main import main
 
 if __name__ == "__main__":
     main()

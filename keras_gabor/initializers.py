@@ -7,7 +7,6 @@ import numpy as np
 
 from keras_gabor.backend import Shape, Tensor
 from keras_gabor.checks import check_choice, check_shape, invalid
-from keras_gabor.fitting.backbone import fit_to_backbone
 from keras_gabor.inputs.batches import Data
 from keras_gabor.priors.base import as_prior, check_saveable, register, serialize_prior
 from keras_gabor.priors.distributions.prior import PriorLike, to_prior
@@ -15,6 +14,7 @@ from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
 from keras_gabor.priors.kernels import LAYOUTS, sample_kernel
 from keras_gabor.seeds import default_seed
+from keras_gabor.start.backbone import fit_to_backbone
 
 
 @register

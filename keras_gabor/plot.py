@@ -14,7 +14,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from keras_gabor.checks import check_count, check_number
 from keras_gabor.diagnostics import Correlation, Curves, Entropy, Scales
-from keras_gabor.graph.slots import read_kernel
+from keras_gabor.network.slots import read_kernel
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.spatial import frequency_response
 

@@ -19,7 +19,7 @@ model's compiled loss, its last activation and its targets.
 import importlib
 from typing import Any
 
-from keras_gabor.bayes.laplace import fit_laplace
+from keras_gabor.bayes.laplace.fit import fit_laplace
 from keras_gabor.bayes.likelihoods import Gaussian
 from keras_gabor.bayes.posterior import Posterior, load_posterior
 

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 
 from keras_gabor.backend import eager
-from keras_gabor.graph.hooks import hooked, leaves
-from keras_gabor.graph.structure import Structure
+from keras_gabor.network.hooks import hooked, leaves
+from keras_gabor.network.structure import Structure
 
 
 def _unwired(config: Any) -> Any:

@@ -12,11 +12,11 @@ import numpy as np
 
 from keras_gabor.bayes.approximations import Approximation, DiagonalPlusLowRank, Draws
 from keras_gabor.bayes.copies import copy_model
-from keras_gabor.bayes.kronecker import Factors
+from keras_gabor.bayes.laplace.kronecker import Factors
+from keras_gabor.bayes.laplace.linearized import Laplace
 from keras_gabor.bayes.likelihoods import FAMILIES, Likelihood
-from keras_gabor.bayes.linearized import Laplace
 from keras_gabor.bayes.network import Network
-from keras_gabor.graph.structure import Structure
+from keras_gabor.network.structure import Structure
 
 FORMAT = 2
 MAX_BYTES = 2**33

@@ -8,8 +8,8 @@ from keras_gabor.bayes.names import identifier
 from keras_gabor.bayes.problem import Node, Problem, log_noise_prior
 from keras_gabor.inputs.batches import Batch, Data, as_tensors
 from keras_gabor.inputs.examples import read_all
-from keras_gabor.model.plans import Priors
 from keras_gabor.priors.marginal import map_batch
+from keras_gabor.start.plan import Priors
 from keras_gabor.tfp import tf, tfd, tfp
 
 

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from keras_gabor.checks import check_choice, check_number
-from keras_gabor.fitting.links import LINKS
-from keras_gabor.graph.structure import Output
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.labels import as_numbers
-from keras_gabor.inputs.tasks import Task, family_of_loss, find_task, select
+from keras_gabor.likelihoods.links import LINKS
+from keras_gabor.likelihoods.tasks import Task, family_of_loss, find_task, select
+from keras_gabor.network.structure import Output
 
 FAMILIES = {"categorical": "categorical", "bernoulli": "binary", "gaussian": "regression"}
 

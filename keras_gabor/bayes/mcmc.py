@@ -21,10 +21,10 @@ from keras_gabor.bayes.problem import Problem, log_noise_prior
 from keras_gabor.checks import check_choice, check_count, check_number
 from keras_gabor.inputs.batches import Batch, Data
 from keras_gabor.inputs.examples import read_all
-from keras_gabor.model.plans import Priors
 from keras_gabor.priors.marginal import map_batch
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
+from keras_gabor.start.plan import Priors
 from keras_gabor.tfp import tf, tfp
 
 # TFP's `windowed_adaptive_nuts` does the same, but a short run of it takes three times as long.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from keras_gabor.graph.slots import Slot
+from keras_gabor.network.slots import Slot
 
 
 def identifier(name: str) -> str:

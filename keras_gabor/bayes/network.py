@@ -11,9 +11,9 @@ from keras import ops, tree
 
 from keras_gabor.backend import Tensor, compiled, to_numpy, widen
 from keras_gabor.bayes.likelihoods import Likelihood
-from keras_gabor.graph.hooks import Hooks, run
-from keras_gabor.graph.structure import Structure
 from keras_gabor.inputs.batches import Batch, as_tensors
+from keras_gabor.network.hooks import Hooks, run
+from keras_gabor.network.structure import Structure
 
 # A small network runs faster on larger batches, while they hold no more activations than this.
 CACHED_ACTIVATIONS = 2**22

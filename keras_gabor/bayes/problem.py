@@ -12,16 +12,16 @@ from keras_gabor.backend import Shape, Tensor
 from keras_gabor.bayes.likelihoods import Choice, find_likelihoods
 from keras_gabor.bayes.names import named_variables
 from keras_gabor.bayes.network import Network
-from keras_gabor.graph.freshness import State, layer_states
-from keras_gabor.graph.structure import Structure
 from keras_gabor.inputs.batches import Batch, as_tensors
-from keras_gabor.model.assignment import assign_priors
-from keras_gabor.model.plans import Priors
-from keras_gabor.model.records import bias_prior
+from keras_gabor.network.freshness import State, layer_states
+from keras_gabor.network.structure import Structure
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import prior_shape, relayout
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
+from keras_gabor.start.assignment import assign_priors
+from keras_gabor.start.plan import Priors
+from keras_gabor.start.records import bias_prior
 from keras_gabor.tfp import tf, tfd
 
 MEDIAN_DIFFERENCE = 0.954  # The median distance between two standard normal draws.

@@ -19,9 +19,9 @@ from keras_gabor.bayes.problem import Problem
 from keras_gabor.bayes.streams import Epochs
 from keras_gabor.checks import check_choice, check_count, check_number
 from keras_gabor.inputs.batches import Batch
-from keras_gabor.model.plans import Priors
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
+from keras_gabor.start.plan import Priors
 from keras_gabor.tfp import tf, tfd, tfp
 
 RANKS = {"mean_field": 0, "low_rank": 8}

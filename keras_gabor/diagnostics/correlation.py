@@ -10,9 +10,9 @@ import numpy as np
 from keras_gabor.checks import check_count
 from keras_gabor.diagnostics.draws import Draws
 from keras_gabor.diagnostics.results import Estimate
-from keras_gabor.fitting.rows import one_hot
-from keras_gabor.model.plans import Priors
 from keras_gabor.seeds import Seed
+from keras_gabor.start.plan import Priors
+from keras_gabor.start.solvers.rows import one_hot
 
 MAX_BLOCK = 500
 MAX_BLOCK_VALUES = 2**22

@@ -17,16 +17,16 @@ from keras_gabor.diagnostics.results import Estimate
 from keras_gabor.diagnostics.scores import Score
 from keras_gabor.diagnostics.tapes import shuffled_batches, tape_of
 from keras_gabor.diagnostics.training import Twin, copy_optimizer, training_loop
-from keras_gabor.graph.hooks import run
-from keras_gabor.graph.slots import check_built
-from keras_gabor.graph.structure import Structure
 from keras_gabor.inputs.batches import Batch, Data, as_tensors
 from keras_gabor.inputs.examples import Examples
-from keras_gabor.inputs.tasks import Task, find_task
-from keras_gabor.model.initialize import make_draft
-from keras_gabor.model.plans import Plan, Priors
+from keras_gabor.likelihoods.tasks import Task, find_task
+from keras_gabor.network.hooks import run
+from keras_gabor.network.slots import check_built
+from keras_gabor.network.structure import Structure
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
+from keras_gabor.start.initialize import make_draft
+from keras_gabor.start.plan import Plan, Priors
 
 MAX_STACK_VALUES = 2**21
 

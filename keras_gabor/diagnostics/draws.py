@@ -14,18 +14,18 @@ from keras import ops
 
 from keras_gabor.backend import Tensor, compiled
 from keras_gabor.checks import check_count
-from keras_gabor.graph.flow import MAX_BATCH_SIZE, MIN_BATCH_SIZE
-from keras_gabor.graph.hooks import run
-from keras_gabor.graph.slots import check_built
-from keras_gabor.graph.structure import Structure
 from keras_gabor.inputs.batches import Data, as_tensors
 from keras_gabor.inputs.examples import Examples, read_first
 from keras_gabor.inputs.labels import read_labels
-from keras_gabor.model.drafting import choose_priors
-from keras_gabor.model.plans import Priors
+from keras_gabor.network.flow import MAX_BATCH_SIZE, MIN_BATCH_SIZE
+from keras_gabor.network.hooks import run
+from keras_gabor.network.slots import check_built
+from keras_gabor.network.structure import Structure
 from keras_gabor.priors.kernels import sample_kernel
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
+from keras_gabor.start.drafting import choose_priors
+from keras_gabor.start.plan import Priors
 
 MAX_STREAM_EXAMPLES = 10_000
 MAX_STREAM_VALUES = 2**27

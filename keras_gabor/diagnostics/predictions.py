@@ -10,8 +10,8 @@ from scipy import optimize, special
 from keras_gabor.backend import Tensor
 from keras_gabor.diagnostics.draws import Draws
 from keras_gabor.diagnostics.results import Estimate
-from keras_gabor.model.plans import Priors
 from keras_gabor.seeds import Seed
+from keras_gabor.start.plan import Priors
 
 NUM_HISTOGRAMS = 20
 

@@ -11,9 +11,9 @@ from keras import ops, tree
 from keras_gabor.backend import Tensor, dtype_of
 from keras_gabor.diagnostics.draws import Draws
 from keras_gabor.diagnostics.results import plain, standard_error
-from keras_gabor.graph.hooks import leaves, linear_call
-from keras_gabor.model.plans import Priors
+from keras_gabor.network.hooks import leaves, linear_call
 from keras_gabor.seeds import Seed
+from keras_gabor.start.plan import Priors
 
 EXPLODES, DIES = 10.0, 0.01
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_gabor.inputs.batches import Batch
-from keras_gabor.inputs.tasks import Task
+from keras_gabor.likelihoods.tasks import Task
 
 
 class Score:

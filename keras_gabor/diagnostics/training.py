@@ -9,8 +9,8 @@ import keras
 from keras import ops, tree
 
 from keras_gabor.backend import Tensor, tensor_of
-from keras_gabor.graph.hooks import Hooks, hooked
-from keras_gabor.graph.structure import Structure
+from keras_gabor.network.hooks import Hooks, hooked
+from keras_gabor.network.structure import Structure
 
 
 def training_loop(model: keras.Model) -> Callable[..., None]:

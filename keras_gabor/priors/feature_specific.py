@@ -91,7 +91,7 @@ class FeatureSpecificPrior(Prior):
                 are otherwise taken as classes.
             sample_weight: A weight for each example.
         """
-        from keras_gabor.fitting.head_priors import prior_from_features
+        from keras_gabor.start.solvers.head_priors import prior_from_features
 
         options = (preset, num_outputs, class_counts, use_bias, dropout, loss, sample_weight)
         return prior_from_features(features, labels, *options)

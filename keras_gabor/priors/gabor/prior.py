@@ -17,7 +17,7 @@ from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.seeds import Seed, make_generator
 
 if TYPE_CHECKING:
-    from keras_gabor.fitting.gabor_explain import Explanation
+    from keras_gabor.priors.gabor.explain import Explanation
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -99,13 +99,13 @@ class GaborPrior(GaborSettings, Prior):
             kernels: A kernel or a convolution layer, or a list of them with one filter shape.
                 Filters under a tenth of the median norm are dead, and are left out.
         """
-        from keras_gabor.fitting.gabor_fit import fit_prior
+        from keras_gabor.priors.gabor.fit import fit_prior
 
         return fit_prior(cls(), kernels)
 
     def explain(self, kernel: Any) -> "Explanation":
         """Return the most likely Gabor for each filter of a kernel or a convolution layer."""
-        from keras_gabor.fitting.gabor_explain import explain
+        from keras_gabor.priors.gabor.explain import explain
 
         return explain(self, kernel)
 

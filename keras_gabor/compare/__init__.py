@@ -1,1 +1,0 @@
-"""The `compare` command: does `initialize` help this model on this data?"""

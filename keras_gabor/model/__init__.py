@@ -1,1 +1,0 @@
-"""Calls that act on a whole model."""

@@ -1,0 +1,124 @@
+"""Attaching a plan's penalties to a built model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_gabor.checks import check_count, check_number
+from keras_gabor.network.slots import Kernels, Slot, named_layers
+from keras_gabor.priors.base import Prior
+from keras_gabor.priors.gabor.prior import GaborPrior
+from keras_gabor.regularizers import GaborRegularizer, PriorRegularizer
+from keras_gabor.start.assignment import assign_priors
+from keras_gabor.start.normalized import normalized_kernels
+from keras_gabor.start.plan import Priors
+from keras_gabor.start.records import bias_prior, recorded_priors
+
+DEFAULT_TEMPERATURE = 0.3  # Exact MAP, at 1, underfits small data sets.
+# Before batch norm, shrinking a kernel constrains nothing and only raises its effective learning
+# rate. At the full temperature that rate grows so high that it costs points.
+NORMALIZED_SHARE = 0.1
+
+
+def _saved_names(config: Any) -> Iterator[str]:
+    if isinstance(config, dict) and "bias_regularizer" in config:
+        yield config["name"]
+    elif isinstance(config, dict | list | tuple):
+        for item in config.values() if isinstance(config, dict) else config:
+            yield from _saved_names(item)
+
+
+def _check_saved(model: keras.Model, slots: list[Slot]) -> None:
+    try:
+        saved = set(_saved_names(model.get_config()))
+    except NotImplementedError:
+        saved = set()
+    if lost := [slot.name for slot in slots if slot.layer.name not in saved]:
+        raise ValueError(
+            f"The penalties on {lost[:5]} would be lost on loading, since a subclassed model or "
+            "layer makes those layers anew in its own code. Pass them a `kernel_regularizer` "
+            "there. Or pass `saveable=False`, and call `regularize` again after each load."
+        )
+
+
+def _normalized_penalty(
+    slot: Slot, prior: Prior, strength: float, saveable: bool
+) -> PriorRegularizer:
+    """The penalty of a kernel of which only the shape matters."""
+    options: dict[str, Any] = {"layout": slot.layout, "saveable": saveable}
+    if not isinstance(prior, GaborPrior):
+        return PriorRegularizer(prior, NORMALIZED_SHARE * strength, **options)
+    sampler = prior.sampler(slot.shape)
+    # The factor by which the misfit enters the density.
+    shape_strength = strength * sampler.polar.concentration * sampler.count
+    return GaborRegularizer(prior, shape_strength=shape_strength, **options)
+
+
+def regularize(
+    model: keras.Model,
+    priors: Priors | None = None,
+    *,
+    num_examples: int,
+    temperature: float | None = None,
+    overwrite: bool = False,
+    saveable: bool = True,
+) -> None:
+    """Add each prior's negative log density to the training loss, in place.
+
+    Each penalty has the strength `temperature / num_examples`, and saves with the model. A bias
+    gets a normal prior of deviation 1 about its start. A second call replaces the first's
+    penalties. Call it on the model that you train: one that holds it is not retraced.
+
+    Args:
+        model: A built model, compiled or not.
+        priors: A plan, a plan's name, one prior or TFP distribution for every kernel, or a mapping
+            from layer name to prior. By default, the priors that `initialize` set in this program,
+            or else the `"gabor"` plan's.
+        num_examples: The size of the training set.
+        temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That can
+            underfit, so the default is 0.3, with less on the size of a kernel that batch norm
+            follows: none under a Gabor prior, and a tenth under any other.
+        overwrite: Whether to replace other regularizers, such as L2. Otherwise they are an error.
+        saveable: Whether to refuse a prior that cannot be saved, and layers that a subclassed
+            model would rebuild without their penalties.
+
+    Example:
+        >>> model = kg.data.paper_cnn((28, 28, 1), num_classes=10)
+        >>> kg.regularize(model, kg.initialize(model), num_examples=1000)
+        >>> len(model.losses)
+        4
+    """
+    is_default = temperature is None
+    strength = DEFAULT_TEMPERATURE if is_default else check_number("temperature", temperature, 0)
+    strength /= check_count("num_examples", num_examples)
+    kernels = Kernels(model)
+    if priors is None:
+        priors = recorded_priors(kernels) or "gabor"
+    chosen = assign_priors(kernels, priors)
+    if saveable:
+        _check_saved(model, list(chosen))
+    normalized = normalized_kernels(kernels) if is_default else set()
+    changes = []
+    for slot, prior in chosen.items():
+        prior.energy(keras.ops.zeros(slot.shape))  # So that any refusal comes now, not in `fit`.
+        if slot.name in normalized:
+            penalty = _normalized_penalty(slot, prior, strength, saveable)
+        else:
+            penalty = PriorRegularizer(prior, strength, layout=slot.layout, saveable=saveable)
+        changes.append((slot, slot.kernel, slot.regularizer, penalty))
+        if slot.bias is not None:
+            penalty = PriorRegularizer(bias_prior(slot, prior), strength)
+            changes.append((slot, slot.bias, "bias_regularizer", penalty))
+    for slot, weight, attribute, _ in changes:
+        if not (overwrite or isinstance(weight.regularizer, PriorRegularizer | None)):
+            raise ValueError(
+                f"The layer {slot.name!r} has a {attribute} already, and two priors would count "
+                "twice. Pass `overwrite=True` to replace it, or leave the layer out of `priors`."
+            )
+    for slot, weight, attribute, penalty in changes:
+        weight.regularizer = penalty  # This one acts.
+        setattr(slot.owner, attribute, penalty)  # This one is saved.
+    for layer in [model, *(layer for layer, _ in named_layers(model).values())]:
+        if isinstance(layer, keras.Model):  # A traced step would go on without the penalties.
+            layer.train_function = layer.test_function = None

@@ -1,0 +1,171 @@
+"""Collecting the rows that a layer is fitted to: its inputs in training, beside the targets."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_gabor.inputs.batches import Batch
+from keras_gabor.likelihoods.tasks import Task, arranged
+from keras_gabor.network.patches import Patches
+from keras_gabor.network.slots import Slot
+from keras_gabor.start.draft import Draft
+from keras_gabor.start.passes import inputs_of, measure
+from keras_gabor.start.sampling import Sample
+from keras_gabor.start.solvers.rows import Noise, NoSignal, Rows, target_matrix
+
+MAX_POSITIONS = 60_000
+MAX_POSITION_VALUES = 2**24
+# Noise is measured on an eighth of the sample, or on more where that costs next to nothing.
+MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES = 16, 512
+CHEAP_ACTIVATIONS = 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A layer to be fitted to a task. A slot of None is a head that will follow the model."""
+
+    slot: Slot | None
+    task: Task
+
+
+class _Collector:
+    """Gathers one target's rows, batch by batch."""
+
+    def __init__(self, target: Target, num_examples: int) -> None:
+        self._slot, self._task, self._num_examples = target.slot, target.task, num_examples
+        self._random = np.random.default_rng(0)
+        self._parts: list[tuple[np.ndarray, ...]] = []
+        self._features = np.empty((0, 0), "float32")
+        self._count = 0
+
+    def add(self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: Any, skip: Any) -> None:
+        targets, weights = self._task.read(batch)
+        if self._task.output.has_skip and self._task.family == "regression":
+            targets = targets - arranged(self._task.output, skip)
+        weights = weights * (mask.reshape(weights.shape) if mask.size == weights.size else 1)
+        weights[len(np.unique(rows)) :] = 0  # Repeats that only fill the batch.
+        patches = Patches(self._slot and self._slot.layer, maps)
+        chosen = np.flatnonzero(weights)
+        if not len(chosen):
+            return
+        if self._task.is_per_position:
+            width = self._slot.fan_in if self._slot else maps.shape[-1]
+            budget = min(MAX_POSITIONS, MAX_POSITION_VALUES // width)
+            share = math.ceil(budget * len(rows) / self._num_examples)
+            # Each chosen position stands for the labelled ones that were passed over.
+            weights = weights * max(len(chosen) / share, 1)
+            chosen = np.sort(self._random.permutation(chosen)[:share])
+            features = patches.take(_nearest(chosen, weights.shape, patches.places))
+        else:  # A layer that runs at each position, and is then pooled, acts on the mean patch.
+            pooled = patches.pooled()
+            features = pooled.reshape(len(rows), -1, pooled.shape[1]).mean(axis=1)[chosen]
+        targets = targets.reshape(weights.size, -1)[chosen]
+        examples = rows[chosen // weights[0].size]
+        self._parts.append((targets, weights.ravel()[chosen], examples))
+        self._append(features, expected=len(features) * self._num_examples // len(rows))
+
+    def _append(self, features: np.ndarray, expected: int) -> None:
+        """Fill one array, since joining many would need twice the memory."""
+        end = self._count + len(features)
+        if end > len(self._features):
+            size = max(end, expected, 2 * self._count)
+            size = size if self._task.is_per_position else self._num_examples
+            grown = np.empty((size, features.shape[1]), "float32")
+            grown[: self._count] = self._features[: self._count].reshape(-1, features.shape[1])
+            self._features = grown
+        self._features[self._count : end] = features
+        self._count = end
+
+    @property
+    def features(self) -> np.ndarray:
+        return self._features[: self._count]
+
+    def rows(self, sample: Sample) -> Rows:
+        if not self._parts:
+            raise NoSignal("No target has a weight above zero.")
+        task = self._task
+        targets, weights, examples = map(np.concatenate, zip(*self._parts, strict=True))
+        targets = target_matrix(targets, task.width, task.family)
+        real_weights = weights * sample.importance[examples]
+        strata = sample.strata[examples]
+        has_classes = task.family == "categorical" or (task.family == "binary" and task.width == 1)
+        if not has_classes or task.index != sample.output or task.is_per_position:
+            return Rows(self.features, targets, real_weights, task.family)
+        # Rare classes are learned best from a balanced sample. The bias makes up for the balance.
+        balanced = weights * np.bincount(strata)[strata] / np.bincount(strata, weights)[strata]
+        frequencies = targets.T @ real_weights / real_weights.sum()
+        return Rows(self.features, targets, balanced, task.family, frequencies)
+
+
+def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]) -> np.ndarray:
+    """Map flat positions of the targets to those of a head whose output may have been resized."""
+    if math.prod(fine) == math.prod(coarse):
+        return indices
+    if len(fine) != len(coarse) or fine[0] != coarse[0]:
+        raise NoSignal(f"Its positions {coarse[1:]} do not map to the targets' {fine[1:]}.")
+    axes = zip(np.unravel_index(indices, fine), fine, coarse, strict=True)
+    return np.ravel_multi_index([(2 * i + 1) * new // (2 * old) for i, old, new in axes], coarse)
+
+
+def _collect(
+    draft: Draft, targets: Sequence[Target], sample: Sample, modes: Sequence[Any], noise: bool
+) -> list[_Collector]:
+    """Run the sample. Each mode lists the layers that use the batch's statistics.
+
+    Of two modes, the first gets a quarter of the examples.
+    """
+    collectors = [_Collector(target, len(sample)) for target in targets]
+    parts = np.split(np.arange(len(sample)), [len(sample) // 4] if len(modes) > 1 else [])
+    for part, batch_norms in zip(parts, modes, strict=True):
+        function = inputs_of(draft, [target.slot for target in targets], batch_norms, noise)
+        for rows, batch, (inputs, masks, skips) in measure(draft, sample.examples[part], function):
+            for collector, target, maps in zip(collectors, targets, inputs, strict=True):
+                index = target.task.index
+                collector.add(part[rows], batch, maps, masks[index], skips[index])
+    return collectors
+
+
+def _noises(
+    draft: Draft, targets: Sequence[Target], sample: Sample, batch_norms: Any
+) -> list[Noise | None]:
+    """Run some examples with and without the noise of training, and compare the features."""
+    if not draft.structure.has_noise:
+        return [None] * len(targets)
+    count = max(len(sample) // 8, CHEAP_ACTIVATIONS // draft.structure.activation_size)
+    few = sample.balanced(np.clip(count, MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES))
+    clean, noisy = (
+        [collector.features for collector in _collect(draft, targets, few, [batch_norms], noise)]
+        for noise in (False, True)
+    )
+    pairs = zip(clean, noisy, strict=True)
+    return [None if np.array_equal(*pair) else Noise.measure(*pair) for pair in pairs]
+
+
+def collect_rows(
+    draft: Draft, targets: Sequence[Target], sample: Sample, *, exact: bool = True
+) -> list[Rows]:
+    """Return each target's rows, with the noise that training will add to them.
+
+    Args:
+        exact: False if fresh batch norm does not have its moving statistics yet.
+    """
+    structure = draft.structure
+    # Trained batch norm keeps its moving statistics, though training will use each batch's. The
+    # rows come from both modes, so that the head suits both, and the drift between them.
+    unset = [n for n in structure.batch_norms if id(n.moving_mean) not in draft.ours]
+    modes = [[], unset] if unset and len(sample) >= 4 else [[]]
+    if not exact:
+        modes = [structure.batch_norms]
+    collectors = _collect(draft, targets, sample, modes, noise=False)
+    noises = _noises(draft, targets, sample, modes[0])
+    results = []
+    for target, collector, noise in zip(targets, collectors, noises, strict=True):
+        rows = collector.rows(sample)
+        map_shape = structure.unflattened(target.slot, rows.features.shape[1])
+        features = rows.features.reshape(-1, *map_shape)
+        use_bias = target.slot is None or draft.has_free_bias(target.slot)
+        results.append(dataclasses.replace(rows, features=features, use_bias=use_bias, noise=noise))
+    return results

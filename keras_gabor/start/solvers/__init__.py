@@ -1,0 +1,1 @@
+"""The linear fits that the steps share."""

@@ -1,0 +1,1 @@
+"""The steps of a start, one to a file."""
