@@ -27,10 +27,10 @@ def _markdown(docstring: str) -> str:
         body = inspect.cleandoc("\n" + rest)
         if title == "Example:":
             block = f"```pycon\n{body}\n```"
-        elif title in ("Args:", "Attributes:"):
+        elif title in ("Args:", "Attributes:", "Raises:"):
             block = f"{title}\n\n" + re.sub(r"(?m)^([*\w]+):", r"- `\1`:", body)
-        elif title == "Returns:":
-            block = f"Returns: {body}"
+        elif title in ("Returns:", "Yields:"):
+            block = f"{title} {body}"
         blocks.append(block)
     return "\n\n".join(blocks)
 
