@@ -6,47 +6,51 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from keras_gabor.inputs.batches import Batch, Data, concatenate
 
-MAX_BYTES_IN_MEMORY = 2**28
+MAX_BYTES_IN_MEMORY = 2**28  # Small beside a back end's own memory.
+# Every step of a sampler runs all of the data, so more than this would take days.
 MAX_WHOLE_EXAMPLES = 500_000
 MAX_WHOLE_VALUES = 2**29
 
+type Rows = slice | list[int] | np.ndarray
+
 
 class Spool:
-    """Keeps batches from a stream: in memory while they are few, and then in a temporary file."""
+    """Numbered batches: in memory while they are few, and then in a temporary file."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._sizes: dict[int, int] = {}
-        self._free: dict[int, list[int]] = {}
+        self._spans: list[tuple[int, int]] = []  # Each batch's offset and size.
+        self._free: dict[int, list[int]] = {}  # The offsets of discarded batches, by size.
         self.num_bytes = 0
 
+    def __len__(self) -> int:
+        return len(self._spans)
+
     def put(self, batch: Batch) -> int:
-        """Store a batch, and return its key."""
+        """Store a batch, and return its index."""
         content = pickle.dumps(batch)
         free = self._free.get(len(content))
-        key = free.pop() if free else self.num_bytes
-        self._file.seek(key)
+        offset = free.pop() if free else self.num_bytes
+        self._file.seek(offset)
         self._file.write(content)
-        self._sizes[key] = len(content)
-        self.num_bytes = max(self.num_bytes, key + len(content))
-        return key
+        self._spans.append((offset, len(content)))
+        self.num_bytes = max(self.num_bytes, offset + len(content))
+        return len(self) - 1
 
-    def get(self, key: int) -> Batch:
-        self._file.seek(key)
-        return pickle.loads(self._file.read(self._sizes[key]))
+    def get(self, index: int) -> Batch:
+        offset, size = self._spans[index]
+        self._file.seek(offset)
+        return pickle.loads(self._file.read(size))
 
-    def discard(self, key: int) -> None:
-        self._free.setdefault(self._sizes.pop(key), []).append(key)
-
-    def __getitem__(self, keys: np.ndarray) -> Batch:
-        return concatenate([self.get(key) for key in keys])
+    def discard(self, index: int) -> None:
+        offset, size = self._spans[index]
+        self._free.setdefault(size, []).append(offset)
 
 
 class Keeper:
@@ -54,28 +58,31 @@ class Keeper:
 
     def __init__(self, data: Data) -> None:
         self._data = data
-        self._store: Any = Spool() if data.is_stream else None
-        self._shapes: dict[Any, int] = {}
-        self._shape_of_key: dict[int, int] = {}
+        self._spool = Spool()
+        self._distinct_shapes: dict[object, int] = {}
+        self._shapes: list[int] = []
 
     def keep(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
         """Return a key for each row."""
         if not self._data.is_stream:
-            self._store = batch
             return rows
-        keys = [self._store.put(batch[row : row + 1]) for row in rows]
-        shape = self._shapes.setdefault(batch.shapes, len(self._shapes))
-        self._shape_of_key.update(dict.fromkeys(keys, shape))
-        return np.array(keys, "int64")
+        shape = self._distinct_shapes.setdefault(batch.shapes, len(self._distinct_shapes))
+        self._shapes += [shape] * len(rows)
+        return np.array([self._spool.put(batch[row : row + 1]) for row in rows], "int64")
 
     def discard(self, keys: np.ndarray) -> None:
         for key in keys if self._data.is_stream else ():
-            self._store.discard(key)
+            self._spool.discard(key)
+
+    def _fetch(self, keys: np.ndarray) -> Batch:
+        if self._data.is_stream:
+            return self._data.prepare(concatenate([self._spool.get(key) for key in keys]))
+        (arrays,) = self._data.epoch()
+        return self._data.prepare(arrays[keys])
 
     def examples(self, keys: np.ndarray) -> "Examples":
-        store, prepare = self._store, self._data.prepare
-        shapes = np.array([self._shape_of_key.get(key, 0) for key in keys.tolist()])
-        return Examples(lambda chosen: prepare(store[chosen]), keys, shapes)
+        shapes = np.array(self._shapes)[keys] if self._data.is_stream else np.zeros_like(keys)
+        return Examples(self._fetch, keys, shapes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +101,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, rows: Any) -> "Examples":
+    def __getitem__(self, rows: Rows) -> "Examples":
         return Examples(self.fetch, self.keys[rows], self.shapes[rows])
 
     def split(self, size: int) -> Iterator[np.ndarray]:
@@ -103,7 +110,7 @@ class Examples:
             rows = np.flatnonzero(self.shapes == shape)
             yield from np.array_split(rows, math.ceil(len(rows) / size))
 
-    def read(self, rows: Any) -> Batch:
+    def read(self, rows: Rows) -> Batch:
         return self.fetch(self.keys[rows])
 
     def batches(self, size: int) -> Iterator[tuple[np.ndarray, Batch]]:

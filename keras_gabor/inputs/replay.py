@@ -62,37 +62,22 @@ def as_validation_data(model: keras.Model, validation_data: object) -> Data:
     return Data(model, *validation_data, may_use_up=True)
 
 
-class _Recording:
+class _Recording(Spool):
     """Batches in the order in which they came, epoch after epoch."""
 
-    def __init__(self) -> None:
-        self._spool = Spool()
-        self._keys: list[int] = []
-        self.epoch_length = 0
-
-    def __getitem__(self, index: int) -> Batch:
-        return self._spool.get(self._keys[index % len(self._keys)])
-
-    def record_whole(self, data: Data) -> None:
-        for batch in _whole_epoch(data):
-            self._keys.append(self._spool.put(batch))
-            if self._spool.num_bytes > MAX_UNCOUNTED_BYTES:
-                raise ValueError(ENDLESS)
-        self.epoch_length = len(self._keys)
+    epoch_length = 0
 
     def extend(self, data: Data, num_batches: int) -> None:
         """Record epochs until there are enough batches, or no room for more."""
-        while len(self._keys) < num_batches and self._spool.num_bytes <= MAX_TRAINING_BYTES:
+        while len(self) < num_batches and self.num_bytes <= MAX_TRAINING_BYTES:
             num_read = 0
-            for batch in data.epoch(np.random.default_rng(len(self._keys))):
-                self._keys.append(self._spool.put(batch[:]))
+            for batch in data.epoch(np.random.default_rng(len(self))):
+                self.put(batch[:])
                 num_read += len(batch)
-                has_enough = len(self._keys) >= num_batches
-                if has_enough and _seems_endless(data, num_read, MIN_TRAINING_EXAMPLES):
+                is_endless = _seems_endless(data, num_read, MIN_TRAINING_EXAMPLES)
+                if (is_endless and len(self) >= num_batches) or self.num_bytes > MAX_TRAINING_BYTES:
                     break
-                if self._spool.num_bytes > MAX_TRAINING_BYTES:
-                    break
-            self.epoch_length = self.epoch_length or len(self._keys)
+            self.epoch_length = self.epoch_length or len(self)
 
 
 class _Playback(keras.utils.PyDataset):
@@ -133,23 +118,29 @@ class Replay:
         if num_training_batches and is_generator:
             raise invalid("x", "arrays, or a data set that can be read more than once", data.source)
         if num_training_batches and data.is_stream:
-            shared = _RECORDINGS.setdefault(data.source, _Recording())
-            # It holds no class weights, since they may differ between calls.
-            shared.extend(Data(data.model, data.source), num_training_batches)
-            self._play(lambda index: data.with_class_weights(shared[index]), shared.epoch_length)
+            self._record_for_training(data, num_training_batches)
         self.first = self.data.first()
         if self.first.y is None:
             raise ValueError("This call needs targets. Pass `y`, or a data set that yields them.")
         if is_generator:
-            recording = _Recording()
-            recording.record_whole(data)
-            self._play(recording.__getitem__, recording.epoch_length)
+            self._record_generator(data)
         elif self.data.num_batches is None:
             self.num_examples = self._count()  # Only counting shows whether it has an end.
 
-    def _play(self, read: Callable[[int], Batch], epoch_length: int) -> None:
-        self._read = read
-        self.data = Data(self.data.model, _Playback(read, epoch_length))
+    def _record_generator(self, data: Data) -> None:
+        spool = Spool()
+        for batch in _whole_epoch(data):
+            spool.put(batch)
+            if spool.num_bytes > MAX_UNCOUNTED_BYTES:
+                raise ValueError(ENDLESS)
+        self.data = Data(data.model, _Playback(spool.get, len(spool)))
+
+    def _record_for_training(self, data: Data, num_batches: int) -> None:
+        recording = _RECORDINGS.setdefault(data.source, _Recording())
+        # It holds no class weights, since they may differ between calls.
+        recording.extend(Data(data.model, data.source), num_batches)
+        self._read = lambda index: data.with_class_weights(recording.get(index % len(recording)))
+        self.data = Data(data.model, _Playback(self._read, recording.epoch_length))
 
     def _count(self) -> int:
         return sum(map(len, _whole_epoch(self.data)))
