@@ -21,6 +21,23 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return array if array.dtype in ("float32", "float64") else array.astype("float32")
 
 
+def is_float(array: Any) -> bool:
+    return "float" in str(array.dtype)  # By name, since NumPy does not count bfloat16 as one.
+
+
+def as_tensors(arrays: Any) -> Any:
+    """Convert as `fit` does: floats become `floatx`, and other types stay."""
+
+    def convert(array: Any) -> Any:
+        if array is None:
+            return None
+        array = np.asarray(array, keras.config.floatx() if is_float(array) else None)
+        # PyTorch would share the memory of a read-only array, and warn of it.
+        return keras.ops.convert_to_tensor(array if array.flags.writeable else array.copy())
+
+    return keras.tree.map_structure(convert, arrays)
+
+
 def widen(tensor: Tensor) -> Tensor:
     """Convert to a tensor of 32 bits or more: sums of squares overflow in 16."""
     tensor = keras.ops.convert_to_tensor(tensor)
@@ -92,6 +109,12 @@ def gram(rows: np.ndarray) -> np.ndarray:
         block = keras.ops.convert_to_tensor(np.ascontiguousarray(rows[start : start + size]))
         total = total + keras.ops.matmul(keras.ops.transpose(block), block)
     return np.array(to_numpy(total))
+
+
+def strategy_scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """The scope in which `fit` would make the model's variables."""
+    strategy = getattr(model, "distribute_strategy", None)
+    return contextlib.nullcontext() if strategy is None else strategy.scope()
 
 
 def has_workers(variable: keras.Variable) -> bool:

@@ -99,6 +99,17 @@ class GaborInitializer(PriorInitializer):
 class FeatureSpecificInitializer(PriorInitializer):
     """Starts a model's last layer from a `FeatureSpecificPrior`: its kernel, and its bias.
 
+    The fit holds only for the weights that the layers below had then. `clone_model` draws those
+    anew and keeps this fit, so call `initialize` on a clone, or give it the model's weights.
+
+    Args:
+        prior: The fit. `from_data` makes one.
+        seed: As in `PriorInitializer`.
+        layout: As in `PriorInitializer`.
+
+    Raises:
+        ValueError: If the prior is of another kind.
+
     Example:
         >>> (x, y), _ = kg.data.load_sample()
         >>> backbone = keras.Sequential([keras.Input((28, 28, 1)), keras.layers.Flatten()])
@@ -114,7 +125,7 @@ class FeatureSpecificInitializer(PriorInitializer):
     @classmethod
     def from_data(
         cls,
-        backbone: Any,
+        backbone: keras.Model,
         x: Any,
         y: Any = None,
         *,
@@ -124,11 +135,12 @@ class FeatureSpecificInitializer(PriorInitializer):
         loss: Any = None,
         sample_weight: Any = None,
         class_weight: dict[int, float] | None = None,
+        validation_split: float = 0.0,
     ) -> Self:
         """Fit the prior to what `backbone` outputs in training. The backbone is left as it is.
 
         Args:
-            backbone: The built model below the head. If it outputs a map or a sequence, the head
+            backbone: The model below the head. If it outputs a map or a sequence, the head
                 is a Dense layer or a 1×1 convolution with a target for each position.
             x: Inputs, or a data set that yields inputs and targets.
             y: The targets, if `x` is an array.
@@ -139,6 +151,14 @@ class FeatureSpecificInitializer(PriorInitializer):
                 are otherwise taken as classes.
             sample_weight: As in `fit`.
             class_weight: As in `fit`.
+            validation_split: As in `fit`: this share of the rows, at the end, is left out. Pass the
+                same to both, or the validation score will count labels that the head has seen.
+
+        Returns:
+            The initializer. The fit is its `prior`.
+
+        Raises:
+            ValueError: If the backbone has several outputs, or the targets do not fit its output.
         """
-        data = Data(backbone, x, y, sample_weight, class_weight)
+        data, _ = Data(backbone, x, y, sample_weight, class_weight).split(validation_split)
         return cls(fit_to_backbone(data, preset, num_outputs, loss), seed)

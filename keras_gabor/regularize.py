@@ -1,19 +1,20 @@
 """Attaching a plan's penalties to a built model."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_gabor.checks import check_count, check_number
-from keras_gabor.network.slots import Kernels, Slot, named_layers
+from keras_gabor.network.slots import Slot
+from keras_gabor.network.structure import Structure
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.regularizers import GaborRegularizer, PriorRegularizer
 from keras_gabor.start.assignment import assign_priors
-from keras_gabor.start.normalized import normalized_kernels
+from keras_gabor.start.penalties import Penalty, attach, bias_prior, recorded_priors
 from keras_gabor.start.plan import Priors
-from keras_gabor.start.records import bias_prior, recorded_priors
 
 DEFAULT_TEMPERATURE = 0.3  # Exact MAP, at 1, underfits small data sets.
 # Before batch norm, shrinking a kernel constrains nothing and only raises its effective learning
@@ -67,14 +68,14 @@ def regularize(
     """Add each prior's negative log density to the training loss, in place.
 
     Each penalty has the strength `temperature / num_examples`, and saves with the model. A bias
-    gets a normal prior of deviation 1 about its start. A second call replaces the first's
-    penalties. Call it on the model that you train: one that holds it is not retraced.
+    gets a normal prior of standard deviation 1 about its start. A second call replaces the
+    first's penalties. Call it on the model that you train: one that holds it is not retraced.
 
     Args:
         model: A built model, compiled or not.
         priors: A plan, a plan's name, one prior or TFP distribution for every kernel, or a mapping
             from layer name to prior. By default, the priors that `initialize` set in this program,
-            or else the `"gabor"` plan's.
+            or else the `"gabor"` plan's at He's variance.
         num_examples: The size of the training set.
         temperature: 1 is exact MAP, if the loss is a mean negative log likelihood. That can
             underfit, so the default is 0.3, with less on the size of a kernel that batch norm
@@ -82,6 +83,10 @@ def regularize(
         overwrite: Whether to replace other regularizers, such as L2. Otherwise they are an error.
         saveable: Whether to refuse a prior that cannot be saved, and layers that a subclassed
             model would rebuild without their penalties.
+
+    Raises:
+        ValueError: If a layer has another regularizer, if a penalty would be lost on loading, or if
+            a prior does not fit its kernel. The model is then as it was.
 
     Example:
         >>> model = kg.data.paper_cnn((28, 28, 1), num_classes=10)
@@ -92,33 +97,33 @@ def regularize(
     is_default = temperature is None
     strength = DEFAULT_TEMPERATURE if is_default else check_number("temperature", temperature, 0)
     strength /= check_count("num_examples", num_examples)
-    kernels = Kernels(model)
+    structure = Structure(model)
     if priors is None:
-        priors = recorded_priors(kernels) or "gabor"
-    chosen = assign_priors(kernels, priors)
+        priors = recorded_priors(structure) or None
+    chosen = assign_priors(structure, priors)
     if saveable:
         _check_saved(model, list(chosen))
-    normalized = normalized_kernels(kernels) if is_default else set()
-    changes = []
+    normalized: set[Slot] = set()
+    if is_default:
+        # A model that cannot be run without data shows nothing of its batch norm.
+        with contextlib.suppress(ValueError):
+            normalized = structure.normalized(chosen)
+    penalties = []
     for slot, prior in chosen.items():
         prior.energy(keras.ops.zeros(slot.shape))  # So that any refusal comes now, not in `fit`.
-        if slot.name in normalized:
-            penalty = _normalized_penalty(slot, prior, strength, saveable)
+        if slot in normalized:
+            regularizer = _normalized_penalty(slot, prior, strength, saveable)
         else:
-            penalty = PriorRegularizer(prior, strength, layout=slot.layout, saveable=saveable)
-        changes.append((slot, slot.kernel, slot.regularizer, penalty))
+            regularizer = PriorRegularizer(prior, strength, layout=slot.layout, saveable=saveable)
+        penalties.append(Penalty(slot, slot.kernel, regularizer))
         if slot.bias is not None:
-            penalty = PriorRegularizer(bias_prior(slot, prior), strength)
-            changes.append((slot, slot.bias, "bias_regularizer", penalty))
-    for slot, weight, attribute, _ in changes:
-        if not (overwrite or isinstance(weight.regularizer, PriorRegularizer | None)):
+            regularizer = PriorRegularizer(bias_prior(slot, prior), strength)
+            penalties.append(Penalty(slot, slot.bias, regularizer))
+    for penalty in penalties:
+        if not (overwrite or isinstance(penalty.weight.regularizer, PriorRegularizer | None)):
             raise ValueError(
-                f"The layer {slot.name!r} has a {attribute} already, and two priors would count "
-                "twice. Pass `overwrite=True` to replace it, or leave the layer out of `priors`."
+                f"The layer {penalty.slot.name!r} has a {penalty.attribute} already, and two "
+                "priors would count twice. Pass `overwrite=True` to replace it, or leave the layer "
+                "out of `priors`."
             )
-    for slot, weight, attribute, penalty in changes:
-        weight.regularizer = penalty  # This one acts.
-        setattr(slot.owner, attribute, penalty)  # This one is saved.
-    for layer in [model, *(layer for layer, _ in named_layers(model).values())]:
-        if isinstance(layer, keras.Model):  # A traced step would go on without the penalties.
-            layer.train_function = layer.test_function = None
+    attach(model, penalties)

@@ -1,6 +1,8 @@
-"""The steps of a `Plan`. Each is an immutable object whose fields are its settings."""
+"""The steps of a `Plan`, and what a step of your own needs. Each step is immutable."""
 
-from keras_gabor.start.draft import Step
+from keras_gabor.network.slots import Slot
+from keras_gabor.start.draft import Draft, Stage, Step
+from keras_gabor.start.passes import activations
 from keras_gabor.start.solvers.ridge import Ridge
 from keras_gabor.start.steps.attention import MimicAttention
 from keras_gabor.start.steps.balance import Balance
@@ -15,6 +17,7 @@ from keras_gabor.start.steps.stem import CalibrateStem
 __all__ = [
     "Balance",
     "CalibrateStem",
+    "Draft",
     "DrawDepthwise",
     "DrawPositions",
     "FitHead",
@@ -24,5 +27,8 @@ __all__ = [
     "PassChannels",
     "Ridge",
     "SetBatchNorm",
+    "Slot",
+    "Stage",
     "Step",
+    "activations",
 ]

@@ -1,5 +1,6 @@
 """The one reader of data: arrays or a data set, as checked batches."""
 
+import copy
 import dataclasses
 import inspect
 import itertools
@@ -12,7 +13,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_gabor.backend import is_float
 from keras_gabor.checks import check_number, invalid
+from keras_gabor.internals import train_validation_split
 
 MAX_PARTS = 32  # A longer list of arrays is a list of examples, not of a model's inputs.
 MAX_FIRST_VALUES = 2**19
@@ -69,26 +72,9 @@ def concatenate(batches: list[Batch]) -> Batch:
     return batches[0].map(lambda *arrays: np.concatenate(arrays), *batches[1:])
 
 
-def _is_float(array: Any) -> bool:
-    return "float" in str(array.dtype)  # By name, since NumPy does not count bfloat16 as one.
-
-
-def as_tensors(arrays: Any) -> Any:
-    """Convert as `fit` does: floats become `floatx`, and other types stay."""
-
-    def convert(array: Any) -> Any:
-        if array is None:
-            return None
-        array = np.asarray(array, keras.config.floatx() if _is_float(array) else None)
-        # PyTorch would share the memory of a read-only array, and warn of it.
-        return ops.convert_to_tensor(array if array.flags.writeable else array.copy())
-
-    return tree.map_structure(convert, arrays)
-
-
 def check_finite(arrays: Any, name: str = "inputs `x`") -> None:
     for array in tree.flatten(arrays):
-        if array is None or not _is_float(array):
+        if array is None or not is_float(array):
             continue
         # The extremes show a NaN without a second array.
         if not (math.isfinite(array.min()) and math.isfinite(array.max())):
@@ -122,10 +108,8 @@ def _example_weights(y: Any, class_weight: Mapping[int, float]) -> np.ndarray:
     if y is None or tree.is_nested(y):
         raise ValueError("`class_weight` needs the labels of one output. Use `sample_weight`.")
     labels = np.asarray(y)
-    if labels.ndim == 2 and labels.shape[1] > 1:
-        labels = labels.argmax(axis=1)
-    elif labels.shape[-1] == 1 and labels.ndim > 1:
-        labels = labels[..., 0]
+    if labels.ndim > 1:  # As in `fit`, the last axis holds one index or else a one-hot row.
+        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
     weights = np.ones(labels.shape, "float32")
     for label, weight in class_weight.items():
         weights[np.round(labels) == int(label)] = check_number("class_weight", weight, 0)
@@ -135,6 +119,12 @@ def _example_weights(y: Any, class_weight: Mapping[int, float]) -> np.ndarray:
 def scale_rows(weights: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """Multiply two arrays of weights, of which one may have fewer trailing axes."""
     return (weights.T * factors.T).T
+
+
+def is_stream(x: object) -> bool:
+    """Whether `x` is a data set of batches, and not arrays."""
+    is_array = isinstance(x, list | tuple | Mapping | str) or hasattr(x, "shape")
+    return isinstance(x, Iterable | keras.utils.PyDataset) and not is_array
 
 
 class Data:
@@ -162,14 +152,16 @@ class Data:
         self._may_use_up = may_use_up
         self._inputs = getattr(model, "inputs", None) or []
         self._preprocess = getattr(model, "preprocess_samples", None)
-        is_array = isinstance(x, list | tuple | Mapping | str) or hasattr(x, "shape")
-        self.is_stream = isinstance(x, Iterable | keras.utils.PyDataset) and not is_array
+        self.is_stream = is_stream(x)
         if self.is_stream and not (y is None and sample_weight is None):
             raise ValueError(
                 "A data set yields its own targets and weights, so leave out `y` and "
                 "`sample_weight`."
             )
-        self._arrays = None if self.is_stream else self._checked(x, y, sample_weight)
+        self._arrays: Batch | None = None
+        if not self.is_stream:
+            self._given = self._checked(x, y, sample_weight)
+            self._arrays = self.with_class_weights(self._given)
         self._first: Batch | None = None
         self._begun: Iterator[Batch] | None = None
 
@@ -185,6 +177,21 @@ class Data:
             return count if count >= 0 else None
         dataset = getattr(self.source, "dataset", self.source)  # That of a PyTorch loader.
         return len(self.source) if isinstance(dataset, Sized) else None
+
+    def split(self, validation_split: float) -> tuple["Data", "Data | None"]:
+        """Return the rows that `fit` trains on, and the last ones, which it holds out."""
+        if not check_number("validation_split", validation_split, 0, 1):
+            return self, None
+        if self._arrays is None:
+            raise ValueError("`validation_split` needs arrays, as in `fit`. Received a data set.")
+        rows, _ = train_validation_split(np.arange(len(self._arrays)), validation_split)
+        training, validation = copy.copy(self), copy.copy(self)
+        for part in (training, validation):
+            part._first = part._begun = None
+        training._arrays = self._arrays.map(lambda array: array[: len(rows)])
+        # Class weights are for training alone.
+        validation._arrays = self._given.map(lambda array: array[len(rows) :])
+        return training, validation
 
     def first(self) -> Batch:
         """Return the first few examples, as the model takes them. Iterating still yields them."""
@@ -219,7 +226,7 @@ class Data:
                 item = tuple(item)
             batch = self._checked(*keras.utils.unpack_x_y_sample_weight(item))
             count += len(batch)
-            yield batch
+            yield self.with_class_weights(batch)
         if not count:
             raise ValueError("The data set is empty. A generator can be read only once.")
         if inspect.isgenerator(self.source) and not self._may_use_up:
@@ -250,9 +257,11 @@ class Data:
         if is_nested and len(self._inputs) == 1 and not isinstance(x[0], Mapping):
             is_nested = len(x[0].shape) >= len(self._inputs[0].shape) and len(x) == 1
         x = _as_arrays(x, is_nested)
-        takes_text = self._preprocess or any(part.dtype == "string" for part in self._inputs)
+        # A model that does not declare its inputs may take anything.
+        types = [part.dtype for part in self._inputs]
+        takes_text = self._preprocess or not types or "string" in types
         for array in tree.flatten(x):
-            is_numeric = array.dtype.kind in "biu" or _is_float(array)
+            is_numeric = array.dtype.kind in "biu" or is_float(array)
             if not (is_numeric or takes_text) or not array.shape or not array.shape[0]:
                 raise ValueError(
                     "Expected `x` to be a numeric array of examples, or a data set of batches. "
@@ -270,7 +279,7 @@ class Data:
         check_finite(weight, "sample weights")
         if any(array is not None and array.min() < 0 for array in tree.flatten(weight)):
             raise ValueError("The sample weights must not be negative.")
-        return self.with_class_weights(Batch(x, y, weight))
+        return Batch(x, y, weight)
 
     def with_class_weights(self, batch: Batch) -> Batch:
         if not self._class_weight:

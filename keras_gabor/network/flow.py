@@ -2,15 +2,16 @@
 
 import functools
 import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import tree
 
-from keras_gabor.backend import Shape, Tensor, dtype_of
-from keras_gabor.network.slots import Kernels, Slot
-from keras_gabor.network.traces import Tracer, same
+from keras_gabor.backend import Shape, Tensor, as_tensors, dtype_of
+from keras_gabor.network.slots import Kernels, Slot, build
+from keras_gabor.network.traces import Trace, Tracer, culprits, same
 
 UNKNOWN_SIDE = 32
 UNKNOWN_IMAGE_SIDE = 96  # The largest least size among `keras.applications` is 75.
@@ -19,7 +20,7 @@ MIN_BATCH_SIZE = 16  # Batch norm's statistics are too noisy on fewer.
 MAX_BATCH_SIZE = 128  # Larger batches leave a CPU's cache, and run slower.
 
 
-def _made_up_example(model: Any) -> Any:
+def _made_up_example(model: keras.Model) -> Any:
     random = np.random.default_rng(0)
 
     def example(shape: Shape, dtype: str = "float32") -> np.ndarray:
@@ -37,23 +38,37 @@ def _made_up_example(model: Any) -> Any:
 
 
 class Flow(Kernels):
-    """A model, read by running it. `x` is a batch of inputs, if there is one to hand.
+    """A model, which is run when a question needs it. A batch `x` also builds it, if need be."""
 
-    Attributes:
-        called: The slots, in the order of their calls.
-        activation_size: How many numbers the layers output for one example.
-    """
-
-    def __init__(self, model: Any, x: Any = None) -> None:
+    def __init__(self, model: keras.Model, x: Any = None) -> None:
+        if x is not None:
+            self.example = as_tensors(tree.map_structure(lambda part: part[:1], x))
+            build(model, self.example)
         super().__init__(model)
-        x = _made_up_example(model) if x is None else x
-        self.example = tree.map_structure(lambda part: ops.convert_to_tensor(part[:1]), x)
-        self.tracer = Tracer(model, self.example)
-        self.trace = self.tracer()
-        self.activation_size = self.trace.size
-        places = {key: place for place, key in enumerate(self.trace.inputs)}
-        called = [slot for slot in self.slots.values() if id(slot.caller) in places]
-        self.called = sorted(called, key=lambda slot: places[id(slot.caller)])
+
+    @functools.cached_property
+    def example(self) -> Any:
+        return as_tensors(_made_up_example(self.model))
+
+    @functools.cached_property
+    def tracer(self) -> Tracer:
+        return Tracer(self.model, self.example)
+
+    @functools.cached_property
+    def trace(self) -> Trace:
+        return self.tracer()
+
+    @functools.cached_property
+    def called(self) -> list[Slot]:
+        """The slots, in the order of their calls."""
+        order = {layer: index for index, layer in enumerate(self.trace.inputs)}
+        called = [slot for slot in self.slots.values() if slot.caller in order]
+        return sorted(called, key=lambda slot: order[slot.caller])
+
+    @property
+    def activation_size(self) -> int:
+        """How many numbers the layers output for one example."""
+        return self.trace.size
 
     @property
     def batch_size(self) -> int:
@@ -62,14 +77,14 @@ class Flow(Kernels):
         return int(np.clip(size, MIN_BATCH_SIZE, MAX_BATCH_SIZE))
 
     @functools.cached_property
-    def _in_training(self) -> Any:
+    def _in_training(self) -> Trace:
         return self.tracer(training=True)
 
     @property
-    def batch_norms(self) -> list[Any]:
+    def batch_norms(self) -> list[keras.Layer]:
         """The layers that normalize by the batch in training."""
         norms = [layer for layer in self.of_kind("batch_norm") if layer.trainable]
-        return [layer for layer in norms if id(layer) in self._in_training.in_training]
+        return [layer for layer in norms if layer in self._in_training.in_training]
 
     @property
     def has_noise(self) -> bool:
@@ -81,40 +96,46 @@ class Flow(Kernels):
         return not all(map(same, before, [*noisy.inputs.values(), *noisy.outputs]))
 
     @functools.cached_property
-    def _without_batch_norms(self) -> Any:
+    def _without_batch_norms(self) -> Trace:
         return self.tracer(silenced=self.batch_norms)
 
-    def is_normalized(self, slot: Slot) -> bool:
-        """Whether all of a layer's output goes through batch norm, which hides its scale."""
-        if not self.batch_norms:
-            return False
-        changed = self.tracer([id(slot.caller)], silenced=self.batch_norms)
+    def _escapes_batch_norm(self, slots: Sequence[Slot]) -> bool:
+        changed = self.tracer([slot.caller for slot in slots], silenced=self.batch_norms)
         traces = self._without_batch_norms, changed
-        keys = set(self.trace.inputs) - set(map(id, self.batch_norms))
+        keys = set(self.trace.inputs) - set(self.batch_norms)
         before, after = ([*(trace.inputs[key] for key in keys), *trace.outputs] for trace in traces)
-        return all(map(same, before, after))
+        return not all(map(same, before, after))
+
+    def normalized(self, slots: Collection[Slot]) -> set[Slot]:
+        """The slots of which all the output goes through batch norm, which hides their scale."""
+        if not self.batch_norms:
+            return set()
+        order = list(self.trace.inputs)
+        last_norm = max(map(order.index, self.batch_norms))
+        suspects = [s for s in self.called if s in slots and s.caller in order[:last_norm]]
+        return set(suspects).difference(culprits(suspects, self._escapes_batch_norm))
 
     def unflattened(self, slot: Slot | None, size: int) -> Shape:
         """The shape of a layer's `size` inputs, or else the model's outputs, before Flatten."""
-        shape = self.trace.flattened.get(id(slot.caller) if slot else None, ())
+        shape = self.trace.flattened.get(slot.caller if slot else None, ())
         return shape if shape and math.prod(shape) == size else (size,)
 
     def dense_before(self, slot: Slot) -> Slot | None:
         """The Dense layer on whole examples whose output is all that reaches a slot, if any."""
-        key = id(slot.caller)
+        key = slot.caller
         for other in reversed(self.called[: self.called.index(slot)]):
-            shape = self.tracer.output_shapes[id(other.caller)]
+            shape = self.tracer.output_shapes[other.caller]
             if other.kind.name != "dense" or len(shape) != 2:
                 return None
             if shape[1] == slot.fan_in:
-                rest = set(self.trace.inputs) - {id(other.caller)}
+                rest = set(self.trace.inputs) - {other.caller}
                 if same(self.trace.inputs[key], self.tracer(changed=rest).inputs[key]):
                     return other
         return None
 
     def leads_to(self, slot: Slot) -> list[bool]:
         """For each output, whether it depends on this layer with no kernel in between."""
-        outputs = self.tracer(changed=[id(slot.caller)]).outputs
+        outputs = self.tracer(changed=[slot.caller]).outputs
         return [not same(*pair) for pair in zip(self.trace.outputs, outputs, strict=True)]
 
     def has_skip(self, index: int) -> bool:
@@ -122,17 +143,17 @@ class Flow(Kernels):
         return not same(self.trace.outputs[index], self._with_another_input.outputs[index])
 
     @functools.cached_property
-    def _with_another_input(self) -> Any:
+    def _with_another_input(self) -> Trace:
         def shifted(part: Tensor) -> Tensor:
             # Zeros stay, since they may be a mask.
             return part * 0.7 if "float" in dtype_of(part) else part
 
         return self.tracer(example=tree.map_structure(shifted, self.example))
 
-    def norms_after(self, head: Slot) -> tuple[Any, ...]:
+    def norms_after(self, head: Slot) -> tuple[keras.Layer, ...]:
         """The batch norm layers that a head's output goes through."""
         order = list(self.trace.inputs)
-        later = order[order.index(id(head.caller)) :]
-        norms = [layer for layer in self.batch_norms if id(layer) in later]
-        changed = self.tracer(changed=[id(head.caller)]).inputs if norms else {}
-        return tuple(n for n in norms if not same(self.trace.inputs[id(n)], changed[id(n)]))
+        later = order[order.index(head.caller) :]
+        norms = [layer for layer in self.batch_norms if layer in later]
+        changed = self.tracer(changed=[head.caller]).inputs if norms else {}
+        return tuple(n for n in norms if not same(self.trace.inputs[n], changed[n]))

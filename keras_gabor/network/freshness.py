@@ -1,111 +1,146 @@
-"""Which layers are fresh, and which hold trained weights.
+"""Which layers are fresh, and which must be kept.
 
 Keras has no flag for it, so each weight is compared with what its initializer would have made.
 """
 
 import enum
-import math
-from typing import Any
+import functools
+import weakref
+import zlib
+from collections.abc import Sequence
 
 import numpy as np
-from keras import ops
+from keras import Layer, Variable, tree
 
-from keras_gabor.backend import to_numpy
-from keras_gabor.network.initializers import WhiteNoise, constant_start, initializer_of, white_noise
+from keras_gabor.backend import eager, to_numpy
+from keras_gabor.network.flow import Flow
+from keras_gabor.network.forward import forward
 from keras_gabor.network.kinds import kind_of
-from keras_gabor.network.marks import marked_bits
-from keras_gabor.network.slots import Kernels, own_weights
+from keras_gabor.network.optimizers import has_stepped
+from keras_gabor.network.signs import Sign, sign_of
+from keras_gabor.network.slots import named_layers, own_weights
+from keras_gabor.network.traces import culprits
+from keras_gabor.network.weights import Weights
 
-MIN_MARKED_BITS = 16  # Trained weights match this many by chance once in 65,536 times.
-MAX_Z_SCORE = 6.0  # White noise passes each test of it all but once in a billion times.
-MAX_TESTED = 2**18
 # A pass in training mode moves these, though nothing has been learned.
 STATISTICS = ("moving_", "renorm_", "vector_u")
+ROUNDING = 1e-4  # As a share of an output's size. Two passes on a GPU may differ by this much.
+
+# A checksum of each layer that `initialize` set in this program. Nothing is put in the model.
+_STARTED: weakref.WeakKeyDictionary[Layer, int] = weakref.WeakKeyDictionary()
 
 
 class State(enum.StrEnum):
     FRESH = "as its own initializers left it"
-    SET = "as `initialize` left it"
-    TRAINED = "trained, loaded or set by hand"
+    STARTED = "as `initialize` left it"
+    UNKNOWN = "its own start"  # The layer does not say what its initializers are.
+    UNSURE = "loaded, and not surely untrained"
+    SET = "set by hand"
+    TRAINED = "trained or loaded"
+    BENEATH = "a trained layer depends on it"
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether a new start would erase nothing."""
+        return self in (State.FRESH, State.STARTED, State.UNKNOWN)
 
 
-def is_unlike(noise: WhiteNoise, values: np.ndarray) -> bool:
-    """Test the values' range, mean and variance, and the likeness of neighbouring rows."""
-    rows = values.reshape(-1, values.shape[-1]) / noise.deviation
-    rows = rows[: MAX_TESTED // rows.shape[1] + 2]
-    # PyTorch's truncated normal lets a rare value through, and 16-bit floats round outwards.
-    outliers = np.sum(np.abs(rows) > 1.004 * noise.limit / noise.deviation)
-    is_uniform = noise.limit < 2 * noise.deviation
-    if outliers > (0 if is_uniform else 1 + 1e-4 * rows.size):
-        return True
-    lag = values.shape[-2] if values.ndim > 2 else 1  # The next pixel of the same filter.
-    products = rows[lag:] * rows[:-lag]
-    scores = [
-        rows.mean() * math.sqrt(rows.size),
-        (np.mean(rows**2) - 1) * math.sqrt(rows.size / 2),
-        products.sum() / math.sqrt(products.size + 1),
-    ]
-    return not np.abs(scores).max() < MAX_Z_SCORE
+def _parameters(layer: Layer) -> list[Variable]:
+    weights = [weight for weight in own_weights(layer) if "float" in weight.dtype]
+    return [weight for weight in weights if not weight.name.startswith(STATISTICS)]
 
 
-def _weight_state(layer: Any, weight: Any) -> State | None:
-    """Return what one weight shows, or None if it could be either."""
-    stored = np.asarray(ops.convert_to_numpy(weight))
-    if bits := marked_bits(stored):
-        return State.SET if bits >= MIN_MARKED_BITS else None
-    values = to_numpy(stored)
-    if (start := constant_start(layer, weight)) is not None:
-        return State.FRESH if np.array_equal(values, start) else State.TRAINED
-    initializer = initializer_of(layer, weight)
-    noise = white_noise(initializer, values.shape)
-    if noise is None:
-        return None
-    if is_unlike(noise, values):
-        return State.TRAINED
-    if isinstance(initializer.seed, int):  # It repeats its draw, until the model is loaded anew.
-        start = to_numpy(initializer(values.shape, dtype=weight.dtype))
-        if np.array_equal(values, start):
-            return State.FRESH
-        cosine = np.vdot(values, start) / (np.linalg.norm(values) * np.linalg.norm(start) + 1e-30)
-        if cosine > min(MAX_Z_SCORE / math.sqrt(values.size), 0.95):
-            return State.TRAINED
-    return None
+def _checksum(layer: Layer) -> int:
+    arrays = (np.ascontiguousarray(to_numpy(weight)) for weight in _parameters(layer))
+    return hash(tuple(zlib.crc32(array.data) for array in arrays))
 
 
-def _layer_state(layer: Any) -> State | None:
-    states = set()
-    # The smallest first, since a bias that has moved settles it.
-    for weight in sorted(own_weights(layer), key=lambda weight: math.prod(weight.shape)):
-        if "float" not in weight.dtype:
-            continue
-        state = _weight_state(layer, weight)
-        if state is State.TRAINED and not weight.name.startswith(STATISTICS):
-            return state
-        if state is not State.TRAINED:
-            states.add(state)
-    return next((state for state in (State.SET, State.FRESH) if state in states), None)
+def remember_start(layer: Layer) -> None:
+    """Take a layer as fresh for as long as it holds its present weights."""
+    _STARTED[layer] = _checksum(layer)
 
 
-def layer_states(kernels: Kernels) -> dict[int, State]:
-    """Return the state of each layer that has weights of its own, by the layer's `id`.
+def is_as_started(layer: Layer) -> bool:
+    return layer in _STARTED and _STARTED[layer] == _checksum(layer)
 
-    A loaded kernel that has no bias, and still looks like noise, goes with its neighbours.
+
+def _state(signs: set[Sign], has_witness: bool, was_built_here: bool, stepped: bool) -> State:
+    """Return a layer's state, from the signs of its weights.
+
+    Args:
+        has_witness: Whether a constant that would have trained along with it is at its start.
+        was_built_here: Whether other layers hold draws of this program, so that this one was not
+            loaded along with them.
+        stepped: Whether the model's optimizer has taken a step.
     """
-    model = kernels.model
-    layers = [layer for layer in [*kernels.layers.values(), model] if own_weights(layer)]
-    shown = [_layer_state(layer) for layer in layers]
-    certain = [index for index, state in enumerate(shown) if state is not None]
-    optimizer = getattr(model, "optimizer", None)
-    has_stepped = optimizer is not None and int(to_numpy(optimizer.iterations)) > 0
+    is_drawn = not signs.isdisjoint([Sign.DRAW, Sign.SEEDED_DRAW])
+    if Sign.MOVED in signs:
+        # Training would have moved the kernel too.
+        return State.SET if is_drawn and not stepped else State.TRAINED
+    if Sign.PATTERN in signs:
+        return State.SET
+    if signs.isdisjoint([Sign.NOISE, Sign.FOREIGN]):
+        if is_drawn or has_witness:
+            return State.FRESH
+        return State.TRAINED if stepped else State.UNKNOWN
+    if not has_witness:
+        return State.TRAINED if stepped or was_built_here else State.UNSURE
+    return State.UNSURE if Sign.FOREIGN in signs or was_built_here else State.FRESH
 
-    def inferred(index: int) -> State:
-        before = [i for i in certain if i < index][-1:]
-        after = [i for i in certain if i > index][:1]
+
+def _beneath(flow: Flow, fresh: list[Layer], trained: list[Layer]) -> list[Layer]:
+    """Return the fresh layers whose weights have an effect on a trained one."""
+    callers = dict(named_layers(flow.model).values())
+    watched = {callers.get(layer, layer) for layer in trained}
+    order = flow.trace.order
+    if watched.issubset(order):  # A layer that is called after them all need not be tried.
+        end = max(index for index, layer in enumerate(order) if layer in watched)
+        later = set(order[end:]).difference(order[:end])
+        fresh = [layer for layer in fresh if callers.get(layer) not in later]
+    random = np.random.default_rng(0)
+
+    def responses(disturbed: Sequence[Layer]) -> list[np.ndarray]:
+        weights = Weights()
+        for weight in (weight for layer in disturbed for weight in _parameters(layer)):
+            factors, shifts = random.uniform(0.5, 1.5, (2, *weight.shape)).astype("float32")
+            weights[weight] = to_numpy(weight) * factors + shifts / 10
+        calls = eager(forward)(flow.model, flow.example, weights, watch=watched).calls
+        found = [call.response for layer_calls in calls.values() for call in layer_calls]
+        return [to_numpy(part) for part in tree.flatten(found) if part is not None]
+
+    undisturbed = functools.cache(lambda: responses([]))
+
+    def has_effect(layers: Sequence[Layer]) -> bool:
+        return not all(
+            np.abs(new - old).max() <= ROUNDING * np.abs(old).max()
+            for old, new in zip(undisturbed(), responses(layers), strict=True)
+        )
+
+    return culprits(fresh, has_effect)
+
+
+def layer_states(flow: Flow) -> dict[Layer, State]:
+    """Return the state of each layer that has weights of its own. The model may be one of them."""
+    layers = [layer for layer in [*flow.layers.values(), flow.model] if own_weights(layer)]
+    signs = {
+        layer: {sign_of(layer, weight) for weight in _parameters(layer)}
+        for layer in layers
+        if not is_as_started(layer)
+    }
+    was_built_here = any(Sign.DRAW in found for found in signs.values())
+    stepped = has_stepped(flow.model)
+    states = dict.fromkeys(layers, State.STARTED)
+    for layer, following in zip(layers, [*layers[1:], None], strict=True):
+        if layer not in signs:
+            continue
         # A normalization trains along with the kernel before it.
-        if after and kind_of(layers[after[0]]).name in ("batch_norm", "normalization"):
-            before = []
-        neighbours = [shown[i] for i in before + after]
-        is_trained = State.TRAINED in neighbours if neighbours else has_stepped
-        return State.TRAINED if is_trained else State.FRESH
+        is_normalized = kind_of(following).name in ("batch_norm", "normalization")
+        has_witness = Sign.CONSTANT in signs[layer] or not _parameters(layer)
+        has_witness |= is_normalized and signs.get(following) == {Sign.CONSTANT}
+        states[layer] = _state(signs[layer], has_witness, was_built_here, stepped)
 
-    return {id(layer): shown[i] or inferred(i) for i, layer in enumerate(layers)}
+    trained = [layer for layer in layers if states[layer] is State.TRAINED]
+    fresh = [layer for layer in layers if states[layer].is_fresh]
+    if trained and fresh:
+        states.update(dict.fromkeys(_beneath(flow, fresh, trained), State.BENEATH))
+    return states

@@ -1,7 +1,6 @@
 """The table of layer kinds. To support a new kind of layer, add a row to `KINDS`."""
 
 import dataclasses
-from typing import Any
 
 from keras import layers
 
@@ -93,9 +92,9 @@ KINDS = (
 OTHER = Kind("other", ())
 
 
-def kind_of(layer: Any) -> Kind:
+def kind_of(layer: layers.Layer | None) -> Kind:
     return next((kind for kind in KINDS if isinstance(layer, kind.classes)), OTHER)
 
 
-def is_channels_first(layer: Any) -> bool:
+def is_channels_first(layer: layers.Layer) -> bool:
     return getattr(layer, "data_format", None) == "channels_first"

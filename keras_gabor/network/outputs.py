@@ -2,15 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from keras import ops, tree
+from keras import Layer, ops, tree
 
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.network.flow import Flow
-from keras_gabor.network.hooks import Hooks, linear_call
+from keras_gabor.network.forward import Pass
 from keras_gabor.network.kinds import is_channels_first
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.tails import Response, Tail, measure_tail
@@ -22,7 +20,7 @@ class Output:
     """One of a model's outputs.
 
     Attributes:
-        path: Where it stands in the model's list or dict of outputs.
+        index: Where it stands among the model's flattened outputs.
         shape: Its shape after the batch, with channels last.
         is_channels_first: Whether the model gives it with channels first.
         link: `"softmax"`, `"sigmoid"` or `"linear"`.
@@ -34,13 +32,13 @@ class Output:
     """
 
     name: str
-    path: tuple[Any, ...]
+    index: int
     shape: Shape
     is_channels_first: bool = False
     link: str = "linear"
     head: Slot | None = None
     tail: Tail | None = None
-    norms: tuple[Any, ...] = ()
+    norms: tuple[Layer, ...] = ()
     has_skip: bool = False
     pools_unevenly: bool = False
 
@@ -50,10 +48,15 @@ class Output:
         is_plain = self.tail is not None and self.tail.is_bare and not (self.norms or self.has_skip)
         return is_plain and self.link != "linear" and len(self.shape) == 1
 
+    def arranged(self, values: Tensor) -> Tensor:
+        """Give the model's values of this output their channels last, even if they have none."""
+        values = ops.moveaxis(values, 1, -1) if self.is_channels_first else values
+        return values if len(values.shape) > len(self.shape) else values[..., None]
+
 
 def _name(flow: Flow, index: int) -> str:
     """An output goes by its key in a dict, or else by its layer's name, as in `compile`."""
-    path = flow.trace.paths[index]
+    path, _ = tree.flatten_with_path(flow.trace.prediction)[index]
     names = getattr(flow.model, "output_names", None) or []
     if len(names) == len(flow.trace.outputs) and not any(isinstance(key, str) for key in path):
         return names[index]
@@ -72,7 +75,7 @@ def _has_channels_first(flow: Flow, shape: Shape, head: Slot | None) -> bool:
 
 def _pools_unevenly(flow: Flow, head: Slot, respond: Response) -> bool:
     """Values whose mean is zero in each channel change nothing under an average."""
-    shape = flow.tracer.output_shapes[id(head.caller)]
+    shape = flow.tracer.output_shapes[head.caller]
     channel_axis = 1 if is_channels_first(head.layer) else len(shape) - 1
     ripple = np.random.default_rng(0).standard_normal(shape)
     ripple -= ripple.mean(tuple(np.delete(range(len(shape)), channel_axis)), keepdims=True)
@@ -90,13 +93,13 @@ def describe_output(flow: Flow, index: int, head: Slot | None) -> Output:
 
     values = arranged(flow.trace)
     link = _link_by_range(values)
-    output = Output(_name(flow, index), flow.trace.paths[index], values.shape[1:], is_first, link)
+    output = Output(_name(flow, index), index, values.shape[1:], is_first, link)
     if head is None:
         return output
     norms, width = flow.norms_after(head), head.shape[-1]
 
     def respond(given: np.ndarray) -> np.ndarray:
-        trace = flow.tracer(given={id(head.caller): given}, skipped=norms)
+        trace = flow.tracer(given={head.caller: given}, skipped=norms)
         return arranged(trace).reshape(-1, width).mean(axis=0)
 
     tail = measure_tail(respond, width)
@@ -104,7 +107,7 @@ def describe_output(flow: Flow, index: int, head: Slot | None) -> Output:
         link = tail.link
     elif (tail.link, link) != ("other", "softmax"):  # A softmax shows, whatever precedes it.
         link = "linear"
-    is_pooled = math.prod(flow.tracer.output_shapes[id(head.caller)]) > values.size == width
+    is_pooled = math.prod(flow.tracer.output_shapes[head.caller]) > values.size == width
     return dataclasses.replace(
         output,
         link=link,
@@ -116,29 +119,14 @@ def describe_output(flow: Flow, index: int, head: Slot | None) -> Output:
     )
 
 
-def read_logits(outputs: list[Output], call_model: Callable[[Hooks], Any]) -> list[Tensor]:
-    """Return each output as it was before its softmax or sigmoid, with channels last."""
-    found = {}
-
-    def keep(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-        found[id(layer)] = linear_call(layer, call, *args, **kwargs)
-        return layer.activation(found[id(layer)])
-
+def read_logits(output: Output, values: Tensor, result: Pass) -> Tensor:
+    """Return an output as it was before its softmax or sigmoid, with channels last."""
     # A link rounds large logits away, so read them at the head where nothing else follows it.
-    heads = [
-        output.head.layer if output.head and output.is_bare_link else None for output in outputs
-    ]
-    values = tree.flatten(call_model([(layer, keep) for layer in heads if layer is not None]))
-    results = []
-    for output, head, value in zip(outputs, heads, values, strict=True):
-        at_head = found.get(id(head))
-        if at_head is not None and all(side == 1 for side in at_head.shape[1:-1]):
-            results.append(ops.reshape(widen(at_head), (-1, *output.shape)))
-            continue
-        logits = _undo_link(output.link, widen(value))
-        logits = ops.moveaxis(logits, 1, -1) if output.is_channels_first else logits
-        results.append(logits if len(logits.shape) > len(output.shape) else logits[..., None])
-    return results
+    if output.head and output.is_bare_link:
+        response = result.calls[output.head.layer][-1].response
+        if all(side == 1 for side in response.shape[1:-1]):
+            return ops.reshape(widen(response), (-1, *output.shape))
+    return output.arranged(_undo_link(output.link, widen(values)))
 
 
 def _link_by_range(values: np.ndarray) -> str:

@@ -13,11 +13,11 @@ class Patches:
     """A view of a layer's inputs, which have their channels last.
 
     Attributes:
-        places: The shape of the layer's output, without its channels.
+        positions: The shape of the layer's output, without its channels.
     """
 
     def __init__(self, layer: Any, maps: np.ndarray) -> None:
-        self._windows, self.places = maps, maps.shape[:-1]
+        self._windows, self.positions = maps, maps.shape[:-1]
         if not hasattr(layer, "kernel_size"):
             return
         sizes = zip(layer.kernel_size, layer.dilation_rate, strict=True)
@@ -30,21 +30,21 @@ class Patches:
         windows = np.moveaxis(sliding_window_view(maps, spans, axes), len(spans) + 1, -1)
         steps = (1, *layer.strides, *layer.dilation_rate, 1)
         self._windows = windows[tuple(slice(None, None, step) for step in steps)]
-        self.places: Shape = self._windows.shape[: len(spans) + 1]  # type: ignore[no-redef]
+        self.positions: Shape = self._windows.shape[: len(spans) + 1]  # type: ignore[no-redef]
 
     def __len__(self) -> int:
-        return math.prod(self.places)
+        return math.prod(self.positions)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        """Return the patches at some flat indices into `places`, as rows."""
-        return self._windows[np.unravel_index(indices, self.places)].reshape(len(indices), -1)
+        """Return the patches at some flat indices into `positions`, as rows."""
+        return self._windows[np.unravel_index(indices, self.positions)].reshape(len(indices), -1)
 
     def sample(self, count: int, random: np.random.Generator) -> np.ndarray:
         return self.take(np.sort(random.choice(len(self), min(len(self), count), replace=False)))
 
     def pooled(self) -> np.ndarray:
         """Return the mean patch of each example."""
-        mean = self._windows.mean(axis=tuple(range(1, len(self.places))))
+        mean = self._windows.mean(axis=tuple(range(1, len(self.positions))))
         return mean.reshape(len(mean), -1)
 
 

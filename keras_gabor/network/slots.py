@@ -8,8 +8,10 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import Layer
 
-from keras_gabor.backend import Shape, to_numpy
+from keras_gabor.backend import Shape, strategy_scope, to_numpy
+from keras_gabor.internals import sublayers
 from keras_gabor.network.kinds import Kind, Part, kind_of
 from keras_gabor.priors.kernels import prior_shape, relayout
 
@@ -18,15 +20,33 @@ MAX_NAMES_SHOWN = 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slot:
-    """One kernel, with the bias that follows it."""
+    """One kernel of a model, with the bias that follows it. A step gets these from its `Draft`.
+
+    Attributes:
+        name: The name by which a mapping of priors knows it.
+        layer: The Dense layer or the convolution.
+        caller: That layer, or the recurrent loop that runs it.
+        owner: That layer, or its recurrent cell.
+        part: Which of the layer's kernels it is.
+        kernel: The kernel's variable.
+        bias: The bias's variable, or None unless there is one that trains.
+
+    Example:
+        >>> class Show(kg.steps.Step):
+        ...     def apply(self, draft):
+        ...         print([(slot.name, slot.shape) for slot in draft.stems])
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(Show())
+        >>> _ = kg.initialize(kg.data.paper_cnn((28, 28, 1)), priors=plan)
+        [('stem', (5, 5, 1, 16))]
+    """
 
     name: str
-    layer: Any
-    caller: Any  # The layer itself, or the loop that runs it.
-    owner: Any  # The layer itself, or its recurrent cell.
+    layer: Layer
+    caller: Layer
+    owner: Layer
     part: Part
-    kernel: Any
-    bias: Any  # None unless there is one that trains.
+    kernel: keras.Variable
+    bias: keras.Variable | None
 
     @property
     def kind(self) -> Kind:
@@ -50,7 +70,7 @@ class Slot:
         return math.prod(self.kernel.shape[:-2])
 
     @property
-    def initializer(self) -> Any:
+    def initializer(self) -> keras.Initializer:
         return getattr(self.owner, f"{self.part.prefix}_initializer")
 
     @property
@@ -74,29 +94,24 @@ class Slot:
         return self.is_direct and self.kind.is_plain and getattr(self.layer, "groups", 1) == 1
 
 
-def sublayers(layer: Any) -> list[Any]:
-    children = layer._flatten_layers(include_self=False, recursive=False)
-    return [child for child in children if not isinstance(child, keras.layers.InputLayer)]
-
-
-def own_weights(layer: Any) -> list[Any]:
+def own_weights(layer: Layer) -> list[keras.Variable]:
     """The weights that a layer made itself, and not through the layers that it holds."""
     inner = {id(weight) for child in sublayers(layer) for weight in child.weights}
     return [weight for weight in layer.weights if id(weight) not in inner]
 
 
-def _walk(parent: Any, prefix: str, loop: Any) -> Iterator[tuple[str, Any, Any]]:
+def _walk(parent: Layer, prefix: str, loop: Layer | None) -> Iterator[tuple[str, Layer, Layer]]:
     for layer in sublayers(parent):
         caller = loop or (layer if kind_of(layer).is_loop else None)
         yield prefix + layer.name, layer, caller or layer
         yield from _walk(layer, f"{prefix}{layer.name}/", caller)
 
 
-def named_layers(model: Any) -> dict[str, tuple[Any, Any]]:
+def named_layers(model: keras.Model) -> dict[str, tuple[Layer, Layer]]:
     """Map names to `(layer, caller)`, at any depth. Layers that share a name go by their paths."""
-    found: dict[int, tuple[str, Any, Any]] = {}
+    found: dict[Layer, tuple[str, Layer, Layer]] = {}
     for path, layer, caller in _walk(model, "", None):
-        found.setdefault(id(layer), (path, layer, caller))
+        found.setdefault(layer, (path, layer, caller))
     counts = collections.Counter(layer.name for _, layer, _ in found.values())
     named = {}
     for path, layer, caller in found.values():
@@ -107,7 +122,7 @@ def named_layers(model: Any) -> dict[str, tuple[Any, Any]]:
     return named
 
 
-def _slots(name: str, layer: Any, caller: Any) -> Iterator[Slot]:
+def _slots(name: str, layer: Layer, caller: Layer) -> Iterator[Slot]:
     for part in kind_of(layer).parts:
         owner = getattr(layer, "cell", layer)
         # Not `layer.kernel`: under LoRA that is a sum, and in a Gabor layer it is rendered.
@@ -119,20 +134,45 @@ def _slots(name: str, layer: Any, caller: Any) -> Iterator[Slot]:
             yield Slot(name + part.suffix, layer, caller, owner, part, kernel, bias)
 
 
-def check_built(model: Any) -> None:
-    if not isinstance(model, keras.layers.Layer):
+def check_model(model: object) -> None:
+    if not isinstance(model, Layer):
         raise ValueError(f"Expected a Keras model. Received: {type(model).__name__}")
+    if type(model).call is keras.Model.call:
+        parts = [layer.name for layer in sublayers(model) if isinstance(layer, keras.Model)]
+        raise ValueError(
+            f"The model {model.name!r} has no `call`, so it cannot be run. Pass each of its parts "
+            f"in turn, with the inputs of that part if you have them. Its parts are: {parts}"
+        )
+
+
+def check_built(model: keras.Model) -> None:
+    check_model(model)
     if not model.built or not (model.weights or all(layer.built for layer in sublayers(model))):
         raise ValueError(
             f"The model {model.name!r} is not built, so it has no weights yet. Start it with a "
-            "`keras.Input`, or call it once on a batch."
+            "`keras.Input`, call it once on a batch, or pass data to `initialize`."
         )
+
+
+def build(model: keras.Model, x: Any) -> None:
+    """Make the weights that the first batch of `fit` would make. `x` is a batch of tensors."""
+    check_model(model)
+    layers = [model, *sublayers(model, recursive=True)]
+    is_stateful = any(getattr(layer, "stateful", False) for layer in layers)
+    if is_stateful and not model.built:
+        raise ValueError(
+            f"The model {model.name!r} is stateful, so it needs its batch size to be built. Start "
+            "it with `keras.Input(batch_shape=...)`, or call it once on a batch."
+        )
+    if not is_stateful and not all(layer.built for layer in layers):
+        with strategy_scope(model):
+            model(x, training=False)
 
 
 class Kernels:
     """A built model's layers, and its Dense and convolution kernels, by name."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         check_built(model)
         named = named_layers(model)
         self.model = model
@@ -144,10 +184,10 @@ class Kernels:
             for slot in _slots(name, layer, caller)
         }
 
-    def of_kind(self, kind: str) -> list[Any]:
+    def of_kind(self, kind: str) -> list[Layer]:
         return [layer for layer in self.layers.values() if kind_of(layer).name == kind]
 
-    def slot(self, name: Any) -> Slot:
+    def slot(self, name: "str | Layer | Slot") -> Slot:
         name = getattr(name, "name", name)
         if name not in self.slots:
             names = list(self.slots)

@@ -2,23 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
-from keras import ops, tree
+from keras import tree
 
 from keras_gabor.backend import Shape, Tensor
 from keras_gabor.network.flow import Flow
-from keras_gabor.network.hooks import Hooks
+from keras_gabor.network.forward import Pass, forward
 from keras_gabor.network.outputs import Output, describe_output, read_logits
 from keras_gabor.network.slots import Slot
-from keras_gabor.network.traces import same
+from keras_gabor.network.traces import Trace, same
+from keras_gabor.network.weights import Weights
 
 MIN_IMAGE_SIDE = 8  # A smaller array is more likely a table of features than an image.
 
+# Some layers, by name: one, a list of them, False for none, or None to have them found.
+type Choice = str | Sequence[str] | Literal[False] | None
 
-def _names(choice: Any) -> list[Any]:
+
+def _names(choice: Choice) -> list[Any]:
     if isinstance(choice, list | tuple):
         return list(choice)
     return [choice] if choice else []
@@ -38,7 +42,7 @@ class Structure(Flow):
 
     def _patch_shape(self, slot: Slot) -> Shape | None:
         """Find whether a Dense layer's tokens are square patches that tile an image."""
-        has_tokens = len(self.trace.input_shapes.get(id(slot.caller), ())) > 1
+        has_tokens = len(self.trace.input_shapes.get(slot.caller, ())) > 1
         for image in tree.flatten(self.example):
             if len(image.shape) == 4 and has_tokens:
                 channels = image.shape[-1]
@@ -48,13 +52,13 @@ class Structure(Flow):
         return None
 
     @functools.cached_property
-    def _with_the_rest_changed(self) -> Any:
+    def _with_the_rest_changed(self) -> Trace:
         """A trace in which every kernel layer but the likely heads outputs other noise."""
-        held = {id(slot.caller) for slot in self._likely_heads if slot}
+        held = {slot.caller for slot in self._likely_heads if slot}
         return self.tracer(changed=set(self.trace.inputs) - held)
 
-    def stems(self, choice: Any = None) -> list[Slot]:
-        """The first layers. `choice` is a name, a list of names, or False for none."""
+    def stems(self, choice: Choice = None) -> list[Slot]:
+        """The first layers."""
         if choice is not None:
             return [self.slot(name) for name in _names(choice)]
         other = self._with_the_rest_changed.inputs
@@ -62,7 +66,7 @@ class Structure(Flow):
             slot
             for slot in self.called
             if not slot.part.suffix
-            and same(self.trace.inputs[id(slot.caller)], other[id(slot.caller)])
+            and same(self.trace.inputs[slot.caller], other[slot.caller])
             and (slot.num_pixels > 1 or (self.image_shape(slot) and slot not in self._likely_heads))
         ]
 
@@ -83,7 +87,7 @@ class Structure(Flow):
                 for head, output in zip(heads, outputs, strict=True)
             ]
             if len(outputs) == 1:  # Nothing is called after a lone head, which saves a run.
-                return [slot if wanted[0] and id(slot.caller) == self.trace.last else None]
+                return [slot if wanted[0] and slot.caller == self.trace.last else None]
             if any(wanted):
                 for index in np.flatnonzero(np.logical_and(wanted, self.leads_to(slot))):
                     heads[index] = slot
@@ -98,8 +102,8 @@ class Structure(Flow):
             for index, (head, pair) in enumerate(zip(self._likely_heads, pairs, strict=True))
         ]
 
-    def outputs_with_heads(self, choice: Any = None) -> list[Output]:
-        """The outputs that have a head. `choice` is a name, a list of names, or False for none."""
+    def outputs_with_heads(self, choice: Choice = None) -> list[Output]:
+        """The outputs that have a head."""
         if choice is None:
             for index, output in enumerate(self.outputs):
                 if output.head is None and self._likely_heads[index] is not None:
@@ -138,10 +142,17 @@ class Structure(Flow):
             )
         return shapes[0][0]
 
-    def logits(self, call_model: Callable[[Hooks], Any]) -> Tensor:
-        """Return a classifier's logits. `call_model` takes hooks, and runs the model."""
-        return ops.reshape(self.all_logits(call_model)[0], (-1, self.num_outputs))
+    def logits(
+        self, x: Any, weights: Weights | None = None, **options: Any
+    ) -> tuple[list[Tensor], Pass]:
+        """Run `forward`, and return each output before its softmax or sigmoid, with the pass.
 
-    def all_logits(self, call_model: Callable[[Hooks], Any]) -> list[Tensor]:
-        """Return each output as it was before its softmax or sigmoid, with channels last."""
-        return read_logits(self.outputs, call_model)
+        The outputs are found by running the model, so read `outputs` before you compile this.
+        """
+        heads = [
+            output.head.layer for output in self.outputs if output.head and output.is_bare_link
+        ]
+        watch = [*options.pop("watch", ()), *heads]
+        result = forward(self.model, x, weights, watch=watch, **options)
+        pairs = zip(self.outputs, result.outputs, strict=True)
+        return [read_logits(output, values, result) for output, values in pairs], result

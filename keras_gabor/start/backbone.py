@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_gabor.checks import check_choice
 from keras_gabor.inputs.batches import Data
-from keras_gabor.network.freshness import State, layer_states
+from keras_gabor.network.freshness import layer_states
 from keras_gabor.network.structure import Structure
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.start.draft import Draft
@@ -14,8 +14,8 @@ from keras_gabor.start.features import Target, collect_rows
 from keras_gabor.start.reading import sample_for
 from keras_gabor.start.solvers.head_priors import (
     PRESETS,
+    likelihood_without_a_head,
     prior_from_rows,
-    task_without_a_head,
 )
 from keras_gabor.start.steps.batch_norm import SetBatchNorm
 from keras_gabor.start.steps.head import FitHead, head_sample
@@ -42,20 +42,23 @@ def fit_to_backbone(
         )
     # Arrays may be sorted by class, so all of their labels are needed to count the classes.
     targets = first.y if data.is_stream else next(data.epoch()).y
-    task = task_without_a_head(targets, tuple(positions), num_outputs, loss)
-    if num_outputs is None and task.is_sparse and data.is_stream:
+    likelihood = likelihood_without_a_head(targets, tuple(positions), num_outputs, loss)
+    has_indices = likelihood.read(first)[0].shape[-1] != likelihood.width
+    if num_outputs is None and has_indices and data.is_stream:
         # The first batch may lack the last classes, so the sample must show how many there are.
         sample = sample_for(structure, data, [])
         labels = [batch.y for _, batch in sample.examples.batches(structure.batch_size)]
-        task = task_without_a_head(np.concatenate(labels), tuple(positions), None, loss)
+        likelihood = likelihood_without_a_head(np.concatenate(labels), tuple(positions), None, loss)
     else:
-        sample = sample_for(structure, data, [task])
+        sample = sample_for(structure, data, [likelihood])
 
     draft = Draft(structure, np.random.default_rng(0))
     draft.sample = sample
     # A fresh batch norm's moving statistics will soon be the data's.
     states = layer_states(structure)
-    draft.fresh = {key for key, state in states.items() if state is not State.TRAINED}
+    draft.fresh = {layer for layer, state in states.items() if state.is_fresh}
     SetBatchNorm().apply(draft)
-    sample = head_sample(sample, task, num_features, FitHead(preset).most_examples(task))
-    return prior_from_rows(collect_rows(draft, [Target(None, task)], sample)[0], preset)
+    sample = head_sample(
+        sample, likelihood, num_features, FitHead(preset).most_examples(likelihood)
+    )
+    return prior_from_rows(collect_rows(draft, [Target(None, likelihood)], sample)[0], preset)

@@ -3,15 +3,17 @@
 import abc
 import dataclasses
 import enum
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from keras import ops
+from keras import Layer, Variable, ops
 
-from keras_gabor.backend import Tensor, tensor_of, to_numpy
-from keras_gabor.likelihoods.tasks import Task
-from keras_gabor.network.slots import Kernels, Slot
+from keras_gabor.backend import to_numpy
+from keras_gabor.likelihoods.likelihood import Likelihood
+from keras_gabor.network.initializers import has_default_start, prior_of
+from keras_gabor.network.slots import Slot
 from keras_gabor.network.structure import Structure
+from keras_gabor.network.weights import Weights
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import relayout
@@ -27,100 +29,164 @@ class Note:
 
 
 class Draft:
-    """New values for a model's weights. The model itself is never changed.
+    """New values for a model's weights, which each step gets in turn. The model is not changed.
+
+    Args:
+        structure: The model, with its layers by name in `structure.layers`.
+        random: The source of every random number, so that a start follows its seed.
 
     Attributes:
-        kernels: The model. It is a `Structure` whenever there are steps to apply.
-        priors: The prior of each kernel that is drawn or fitted. A step may change only these,
+        priors: The prior of each `Slot` that is drawn or fitted. A step may change only these,
             and the layers in `fresh`.
-        fresh: The `id` of each trainable layer that holds nothing learned.
-        fixed_biases: The slots whose bias is the author's choice.
-        tasks: Those of the outputs whose heads are to be fitted.
-        sample: The data, if any was given.
+        fresh: The trainable layers that hold nothing learned.
+        stems: The slots that read the input.
+        likelihoods: Those of the outputs whose heads are to be fitted.
+        sample: The data, or None if there is none.
+        weights: The new values.
+        drawn: The values as they were before any step.
+        notes: What happened to each layer, by name.
+
+    Example:
+        >>> class Halve(kg.steps.Step):
+        ...     def apply(self, draft):
+        ...         for slot in draft.stems:
+        ...             draft.set_kernel(slot, draft.kernel(slot) / 2)
+        ...             draft.note(slot, "drawn", "halved")
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(Halve())
+        >>> kg.initialize(kg.data.paper_cnn((28, 28, 1)), priors=plan).layers["stem"].reason
+        'halved'
     """
 
-    def __init__(self, kernels: Kernels, random: np.random.Generator) -> None:
-        self.kernels, self.random = kernels, random
+    def __init__(self, structure: Structure, random: np.random.Generator) -> None:
+        self.structure, self.random = structure, random
         self.priors: dict[Slot, Prior] = {}
-        self.fresh: set[int] = set()
-        self.fixed_biases: set[Slot] = set()
+        self.fresh: set[Layer] = set()
         self.stems: list[Slot] = []
-        self.tasks: list[Task] = []
+        self.likelihoods: list[Likelihood] = []
         self.sample: Sample | None = None
+        self.weights = Weights()
+        self.drawn = Weights()
         self.notes: dict[str, Note] = {}
-        self.values: dict[int, Tensor] = {}
-        self.unfitted: dict[int, Tensor] = {}  # The values as they were before any step.
-        self.ours: set[int] = set()  # The values that are not from the layers' own initializers.
-        self._names = {id(layer): name for name, layer in kernels.layers.items()}
-        wrappers = kernels.of_kind("spectral_normalization")
-        self._spectral_norms = {id(layer.kernel): layer for layer in wrappers if layer.built}
+        self._names = {layer: name for name, layer in structure.layers.items()}
+        self._spectral_norms = structure.of_kind("spectral_normalization")
 
-    @property
-    def structure(self) -> Structure:
-        assert isinstance(self.kernels, Structure)
-        return self.kernels
+    def note(self, subject: Slot | Layer, action: str, reason: str) -> None:
+        """Say what happened to a slot or a layer, for the report.
 
-    def note(self, subject: Any, action: str, reason: str) -> None:
-        """Say what happened to a slot or a layer, for the report."""
-        self.notes[self.name_of(subject)] = Note(action, reason)
+        Args:
+            subject: The slot or the layer.
+            action: `"drawn"`, `"fitted"` or `"kept"`.
+            reason: A few words.
+        """
+        self.notes[self._names.get(subject, subject.name)] = Note(action, reason)
 
-    def name_of(self, subject: Any) -> str:
-        return self._names.get(id(subject), subject.name)
+    def note_of(self, subject: Slot | Layer) -> Note | None:
+        return self.notes.get(self._names.get(subject, subject.name))
 
-    def tensor(self, variable: Any) -> Tensor:
-        return self.values[id(variable)] if id(variable) in self.values else tensor_of(variable)
+    def value(self, weight: Variable) -> np.ndarray:
+        """Read any of the model's weights.
 
-    def value(self, variable: Any) -> np.ndarray:
-        return to_numpy(self.tensor(variable))
+        Args:
+            weight: The variable.
 
-    def constrained(self, weight: Any, value: Any) -> np.ndarray:
-        """Return what the first step of training would make of a value, even at a rate of 0."""
+        Returns:
+            Its value in the draft.
+        """
+        return to_numpy(self.weights[weight])
+
+    def _spectral_norm(self, weight: Variable) -> Layer | None:
+        wrappers = (layer for layer in self._spectral_norms if layer.built)
+        return next((layer for layer in wrappers if layer.kernel is weight), None)
+
+    def is_constrained(self, weight: Variable) -> bool:
+        return weight.constraint is not None or self._spectral_norm(weight) is not None
+
+    def constrained(self, weight: Variable, value: np.ndarray) -> np.ndarray:
+        # The first step of training does this, even at a learning rate of 0.
         value = np.asarray(value, "float32")
         if weight.constraint is not None:
             value = to_numpy(weight.constraint(ops.convert_to_tensor(value.copy())))
-        if id(weight) in self._spectral_norms and value.any():
+        if self._spectral_norm(weight) and value.any():
             value = value / np.linalg.norm(value.reshape(-1, value.shape[-1]), 2)
         return value
 
-    def is_constrained(self, weight: Any) -> bool:
-        return weight.constraint is not None or id(weight) in self._spectral_norms
+    def assign(self, weight: Variable, value: np.ndarray) -> None:
+        """Give any of the model's weights a new value, within its constraint.
 
-    def assign(self, weight: Any, value: Any, *, is_ours: bool = True) -> None:
+        Args:
+            weight: The variable.
+            value: An array of its shape.
+
+        Raises:
+            ValueError: If the value is not finite.
+        """
         value = np.array(self.constrained(weight, value), order="C")
         if not np.isfinite(value).all():
             raise ValueError(
                 f"The new {weight.path} holds NaN or infinity: the model's activations overflow on "
                 "this data. Scale the inputs, and check any frozen weights."
             )
-        self.values[id(weight)] = ops.cast(ops.convert_to_tensor(value), weight.dtype)
-        (self.ours.add if is_ours else self.ours.discard)(id(weight))
-        if wrapper := self._spectral_norms.get(id(weight)):
+        if value.shape != tuple(weight.shape):
+            raise ValueError(f"{weight.path} has the shape {weight.shape}. Received: {value.shape}")
+        self.weights[weight] = ops.cast(ops.convert_to_tensor(value), weight.dtype)
+        if wrapper := self._spectral_norm(weight):
             # Its power iteration starts from the answer, so that it rescales nothing.
             vectors = np.linalg.svd(value.reshape(-1, value.shape[-1]), full_matrices=False)[2]
             self.assign(wrapper.vector_u, vectors[:1])
 
     def kernel(self, slot: Slot) -> np.ndarray:
-        """The slot's kernel as a matrix, with a column for each filter."""
+        """Read a slot's kernel, whatever its layer's order of axes.
+
+        Args:
+            slot: The slot.
+
+        Returns:
+            A matrix with a column for each filter.
+        """
         kernel = relayout(np, self.value(slot.kernel), slot.layout, slot.shape)
         return kernel.reshape(slot.fan_in, -1)
 
     def set_kernel(self, slot: Slot, matrix: np.ndarray) -> None:
+        """Give a slot a new kernel.
+
+        Args:
+            slot: The slot.
+            matrix: In the form that `kernel` returns.
+        """
         shape = tuple(slot.kernel.shape)
         self.assign(slot.kernel, relayout(np, matrix.reshape(slot.shape), slot.layout, shape))
 
     def has_free_bias(self, slot: Slot) -> bool:
-        return slot.bias is not None and slot not in self.fixed_biases
+        if slot.bias is None:
+            return False
+        is_ours = isinstance(prior_of(slot.owner.bias_initializer), FeatureSpecificPrior)
+        return is_ours or has_default_start(slot.owner, slot.bias)
 
     def set_bias(self, slot: Slot, bias: np.ndarray) -> None:
+        """Give a slot a new bias, unless it has none or the model's author chose its start.
+
+        Args:
+            slot: The slot.
+            bias: A value for each filter.
+        """
         if self.has_free_bias(slot):
             self.assign(slot.bias, bias)
 
-    def rescale(self, slot: Slot, factor: float, bias_factor: float, shift: Any = 0.0) -> None:
-        """Multiply a kernel and its bias, and keep the slot's prior true to them."""
+    def rescale(
+        self, slot: Slot, factor: float, bias_factor: float, shift: np.ndarray | float = 0.0
+    ) -> None:
+        """Multiply a kernel and its bias, and keep the slot's prior true to them.
+
+        Args:
+            slot: The slot.
+            factor: On the kernel.
+            bias_factor: On the bias.
+            shift: It is then added to the bias.
+        """
         self.set_kernel(slot, factor * self.kernel(slot))
         if self.has_free_bias(slot):
             self.set_bias(slot, bias_factor * self.value(slot.bias) + shift)
-        prior: Any = self.priors[slot]
+        prior = self.priors[slot]
         if isinstance(prior, FeatureSpecificPrior):
             bias = prior.bias if slot.bias is None else self.value(slot.bias)
             changes = {"mean": factor * prior.mean, "stddev": factor * prior.stddev, "bias": bias}
@@ -130,7 +196,12 @@ class Draft:
 
 
 class Stage(enum.IntEnum):
-    """Steps run in this order, so that each sees the layers below its own as they will stay."""
+    """When a step runs, so that each sees the layers below its own as they will stay.
+
+    Example:
+        >>> [stage.name for stage in kg.steps.Stage]
+        ['STEM', 'BODY', 'HIDDEN', 'LAST_HIDDEN', 'STATISTICS', 'HEAD', 'WHOLE']
+    """
 
     STEM = enum.auto()
     BODY = enum.auto()
@@ -143,10 +214,26 @@ class Stage(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Step(abc.ABC):
-    """One part of a start. A subclass is a frozen dataclass, whose fields are its settings."""
+    """One part of a start. A subclass is a frozen dataclass, whose fields are its settings.
+
+    Attributes:
+        stage: When it runs. By default, that is just after the stem.
+
+    Example:
+        >>> class Look(kg.steps.Step):
+        ...     stage = kg.steps.Stage.WHOLE
+        ...     def apply(self, draft):
+        ...         print([slot.name for slot in draft.priors])
+        >>> _ = kg.initialize(kg.data.paper_cnn((28, 28, 1)), priors=kg.Plan(steps=[Look()]))
+        ['stem', 'head']
+    """
 
     stage: ClassVar[Stage] = Stage.BODY
 
     @abc.abstractmethod
     def apply(self, draft: Draft) -> None:
-        """Change the draft's values, and note what was done. Do nothing where it does not apply."""
+        """Change the draft's values, and note what was done. Do nothing where it does not apply.
+
+        Args:
+            draft: The start so far.
+        """

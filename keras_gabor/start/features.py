@@ -2,17 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from keras import Layer, ops
 
+from keras_gabor.backend import widen
 from keras_gabor.inputs.batches import Batch
-from keras_gabor.likelihoods.tasks import Task, arranged
+from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL
+from keras_gabor.likelihoods.likelihood import Likelihood, arranged
+from keras_gabor.network.forward import forward
+from keras_gabor.network.hooks import channels_last
 from keras_gabor.network.patches import Patches
 from keras_gabor.network.slots import Slot
+from keras_gabor.network.weights import Weights
 from keras_gabor.start.draft import Draft
-from keras_gabor.start.passes import inputs_of, measure
+from keras_gabor.start.passes import measure
 from keras_gabor.start.sampling import Sample
 from keras_gabor.start.solvers.rows import Noise, NoSignal, Rows, target_matrix
 
@@ -28,37 +34,42 @@ class Target:
     """A layer to be fitted to a task. A slot of None is a head that will follow the model."""
 
     slot: Slot | None
-    task: Task
+    likelihood: Likelihood
 
 
 class _Collector:
     """Gathers one target's rows, batch by batch."""
 
     def __init__(self, target: Target, num_examples: int) -> None:
-        self._slot, self._task, self._num_examples = target.slot, target.task, num_examples
+        self._slot, self._likelihood, self._num_examples = (
+            target.slot,
+            target.likelihood,
+            num_examples,
+        )
         self._random = np.random.default_rng(0)
         self._parts: list[tuple[np.ndarray, ...]] = []
         self._features = np.empty((0, 0), "float32")
         self._count = 0
 
-    def add(self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: Any, skip: Any) -> None:
-        targets, weights = self._task.read(batch)
-        if self._task.output.has_skip and self._task.family == "regression":
-            targets = targets - arranged(self._task.output, skip)
-        weights = weights * (mask.reshape(weights.shape) if mask.size == weights.size else 1)
+    def add(
+        self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: np.ndarray, skip: np.ndarray
+    ) -> None:
+        targets, weights = self._likelihood.read(batch, mask)
+        if self._likelihood.output.has_skip and self._likelihood.is_regression:
+            targets = targets - arranged(self._likelihood.output, skip)
         weights[len(np.unique(rows)) :] = 0  # Repeats that only fill the batch.
         patches = Patches(self._slot and self._slot.layer, maps)
         chosen = np.flatnonzero(weights)
         if not len(chosen):
             return
-        if self._task.is_per_position:
+        if self._likelihood.is_per_position:
             width = self._slot.fan_in if self._slot else maps.shape[-1]
             budget = min(MAX_POSITIONS, MAX_POSITION_VALUES // width)
             share = math.ceil(budget * len(rows) / self._num_examples)
             # Each chosen position stands for the labelled ones that were passed over.
             weights = weights * max(len(chosen) / share, 1)
             chosen = np.sort(self._random.permutation(chosen)[:share])
-            features = patches.take(_nearest(chosen, weights.shape, patches.places))
+            features = patches.take(_nearest(chosen, weights.shape, patches.positions))
         else:  # A layer that runs at each position, and is then pooled, acts on the mean patch.
             pooled = patches.pooled()
             features = pooled.reshape(len(rows), -1, pooled.shape[1]).mean(axis=1)[chosen]
@@ -72,7 +83,7 @@ class _Collector:
         end = self._count + len(features)
         if end > len(self._features):
             size = max(end, expected, 2 * self._count)
-            size = size if self._task.is_per_position else self._num_examples
+            size = size if self._likelihood.is_per_position else self._num_examples
             grown = np.empty((size, features.shape[1]), "float32")
             grown[: self._count] = self._features[: self._count].reshape(-1, features.shape[1])
             self._features = grown
@@ -86,18 +97,20 @@ class _Collector:
     def rows(self, sample: Sample) -> Rows:
         if not self._parts:
             raise NoSignal("No target has a weight above zero.")
-        task = self._task
+        likelihood = self._likelihood
         targets, weights, examples = map(np.concatenate, zip(*self._parts, strict=True))
-        targets = target_matrix(targets, task.width, task.family)
+        targets = target_matrix(targets, likelihood.width, likelihood.family)
         real_weights = weights * sample.importance[examples]
         strata = sample.strata[examples]
-        has_classes = task.family == "categorical" or (task.family == "binary" and task.width == 1)
-        if not has_classes or task.index != sample.output or task.is_per_position:
-            return Rows(self.features, targets, real_weights, task.family)
+        has_classes = likelihood.family is CATEGORICAL or (
+            likelihood.family is BERNOULLI and likelihood.width == 1
+        )
+        if not has_classes or likelihood.index != sample.output or likelihood.is_per_position:
+            return Rows(self.features, targets, real_weights, likelihood.family)
         # Rare classes are learned best from a balanced sample. The bias makes up for the balance.
         balanced = weights * np.bincount(strata)[strata] / np.bincount(strata, weights)[strata]
         frequencies = targets.T @ real_weights / real_weights.sum()
-        return Rows(self.features, targets, balanced, task.family, frequencies)
+        return Rows(self.features, targets, balanced, likelihood.family, frequencies)
 
 
 def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]) -> np.ndarray:
@@ -110,8 +123,39 @@ def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]
     return np.ravel_multi_index([(2 * i + 1) * new // (2 * old) for i, old, new in axes], coarse)
 
 
+def _features(
+    draft: Draft, targets: Sequence[Target], batch_norms: Sequence[Layer], noise: bool
+) -> Callable[[Any, Weights], Any]:
+    """Return a function for `measure`: each target's inputs, and the outputs' masks and values.
+
+    A head that the input skips past outputs zeros, so that the values are the skip's alone.
+    """
+    outputs = [likelihood.output for likelihood in draft.likelihoods]
+    skipped = [output.head.layer for output in outputs if output.head and output.has_skip]
+    hooks = [
+        (layer, lambda _, call, *args, **kwargs: 0 * call(*args, **kwargs)) for layer in skipped
+    ]
+    layers = [target.slot and target.slot.layer for target in targets]
+    options: dict[str, Any] = {"batch_norms": batch_norms, "noise": noise, "hooks": hooks}
+
+    def function(x: Any, weights: Weights) -> Any:
+        result = forward(draft.structure.model, x, weights, watch=filter(None, layers), **options)
+        inputs = [
+            channels_last(layer, result.calls[layer][-1].inputs) if layer else result.outputs[0]
+            for layer in layers
+        ]
+        skips = [widen(output) if skipped else ops.zeros(()) for output in result.outputs]
+        return list(map(widen, inputs)), result.masks, skips
+
+    return function
+
+
 def _collect(
-    draft: Draft, targets: Sequence[Target], sample: Sample, modes: Sequence[Any], noise: bool
+    draft: Draft,
+    targets: Sequence[Target],
+    sample: Sample,
+    modes: Sequence[Sequence[Layer]],
+    noise: bool,
 ) -> list[_Collector]:
     """Run the sample. Each mode lists the layers that use the batch's statistics.
 
@@ -120,16 +164,16 @@ def _collect(
     collectors = [_Collector(target, len(sample)) for target in targets]
     parts = np.split(np.arange(len(sample)), [len(sample) // 4] if len(modes) > 1 else [])
     for part, batch_norms in zip(parts, modes, strict=True):
-        function = inputs_of(draft, [target.slot for target in targets], batch_norms, noise)
+        function = _features(draft, targets, batch_norms, noise)
         for rows, batch, (inputs, masks, skips) in measure(draft, sample.examples[part], function):
             for collector, target, maps in zip(collectors, targets, inputs, strict=True):
-                index = target.task.index
+                index = target.likelihood.index
                 collector.add(part[rows], batch, maps, masks[index], skips[index])
     return collectors
 
 
 def _noises(
-    draft: Draft, targets: Sequence[Target], sample: Sample, batch_norms: Any
+    draft: Draft, targets: Sequence[Target], sample: Sample, batch_norms: Sequence[Layer]
 ) -> list[Noise | None]:
     """Run some examples with and without the noise of training, and compare the features."""
     if not draft.structure.has_noise:
@@ -140,8 +184,7 @@ def _noises(
         [collector.features for collector in _collect(draft, targets, few, [batch_norms], noise)]
         for noise in (False, True)
     )
-    pairs = zip(clean, noisy, strict=True)
-    return [None if np.array_equal(*pair) else Noise.measure(*pair) for pair in pairs]
+    return [Noise.measure(*pair) for pair in zip(clean, noisy, strict=True)]
 
 
 def collect_rows(
@@ -155,7 +198,8 @@ def collect_rows(
     structure = draft.structure
     # Trained batch norm keeps its moving statistics, though training will use each batch's. The
     # rows come from both modes, so that the head suits both, and the drift between them.
-    unset = [n for n in structure.batch_norms if id(n.moving_mean) not in draft.ours]
+    notes = {layer: draft.note_of(layer) for layer in structure.batch_norms}
+    unset = [layer for layer, note in notes.items() if not note or note.action != "fitted"]
     modes = [[], unset] if unset and len(sample) >= 4 else [[]]
     if not exact:
         modes = [structure.batch_norms]

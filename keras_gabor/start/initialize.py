@@ -1,5 +1,7 @@
 """Setting a whole model's weights from a plan."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -7,58 +9,50 @@ import numpy as np
 from keras import ops
 
 from keras_gabor.backend import gather_workers, to_numpy
-from keras_gabor.checks import check_choice
+from keras_gabor.checks import check_choice, invalid
 from keras_gabor.inputs.batches import Data
-from keras_gabor.network.marks import marked
-from keras_gabor.network.slots import Kernels, check_built
-from keras_gabor.network.structure import Structure
+from keras_gabor.network.freshness import remember_start
+from keras_gabor.network.optimizers import unused_optimizer_state
+from keras_gabor.network.slots import check_model, own_weights
+from keras_gabor.network.structure import Choice, Structure
+from keras_gabor.network.weights import Weights
 from keras_gabor.seeds import Seed, make_generator
 from keras_gabor.start.draft import Draft
-from keras_gabor.start.drafting import choose_priors, draw_kernels
+from keras_gabor.start.drafting import make_draft
+from keras_gabor.start.leaks import Guard, fingerprints, remove_guard
+from keras_gabor.start.penalties import attach, recentred, record
 from keras_gabor.start.plan import Plan, Priors, as_plan
-from keras_gabor.start.reading import find_tasks, sample_for
-from keras_gabor.start.records import record
 from keras_gabor.start.report import Start
 from keras_gabor.start.steps.head import FitHead
 
 
-def make_draft(
-    kernels: Kernels,
-    data: Data | None,
-    priors: Priors,
-    random: np.random.Generator,
-    *,
-    restart: bool | None = None,
-    stem: Any = None,
-    head: Any = None,
-) -> Draft:
-    """Return the weights that `initialize` would set."""
-    draft, plan = choose_priors(kernels, priors, random, restart, stem), as_plan(priors)
-    draw_kernels(draft)
-    steps = plan.all_steps() if plan else []
-    if steps and data is not None:
-        draft.tasks = find_tasks(draft.structure, data, head)
-        draft.sample = sample_for(draft.structure, data, draft.tasks)
-    for step in steps:
-        step.apply(draft)
-    return draft
+def _started_layers(draft: Draft) -> list[keras.Layer]:
+    """The layers that the draft changes, and that are then left with nothing learned."""
+    started = []
+    for layer in [*draft.structure.layers.values(), draft.structure.model]:
+        are_set = [weight in draft.weights for weight in own_weights(layer)]
+        if any(are_set) and (layer in draft.fresh or all(are_set)):
+            started.append(layer)
+    return started
 
 
-def _commit(draft: Draft) -> None:
+def _commit(draft: Draft, optimizer_state: Weights, recentres: bool) -> None:
     """Give the model the draft's values: all of them, even if the user interrupts."""
-    changes = []
-    for weight in draft.kernels.model.weights:
-        if id(weight) in draft.values:
-            # Workers must agree to the last bit, so all take the first one's.
-            value = gather_workers(to_numpy(draft.values[id(weight)])[None], weight)[0]
-            value = marked(value, weight.dtype) if id(weight) in draft.ours else value
-            changes.append((weight, ops.convert_to_tensor(value, weight.dtype)))
+    model, changes = draft.structure.model, list(optimizer_state)
+    for weight in filter(draft.weights.__contains__, model.weights):
+        # Workers must agree to the last bit, so all take the first one's.
+        value = gather_workers(to_numpy(draft.weights[weight])[None], weight)[0]
+        changes.append((weight, ops.convert_to_tensor(value.copy(), weight.dtype)))
 
     def assign_all() -> None:
-        for weight, value in changes:
-            weight.assign(value)
+        for variable, value in changes:
+            variable.assign(value)
+        for layer in _started_layers(draft):
+            remember_start(layer)
         for slot, prior in draft.priors.items():
             record(slot, prior)
+        pairs = draft.priors.items() if recentres else ()
+        attach(model, [penalty for slot, prior in pairs for penalty in recentred(slot, prior)])
 
     try:
         assign_all()
@@ -67,23 +61,61 @@ def _commit(draft: Draft) -> None:
         raise
 
 
-def _remarks(draft: Draft, plan: Plan, data: Data | None, stem: Any, head: Any) -> list[str]:
-    remarks = []
-    if plan.stem is not None and stem is not False and not draft.structure.stems(stem):
-        remarks.append(
-            "No stem was found: no free kernel wider than 1×1 reads the input. See `stem=`."
-        )
-    if draft.sample is None:
-        return remarks + ["No data was given, so nothing was fitted."] * (data is None)
-    wants_head = head is not False and any(isinstance(s, FitHead) for s in plan.all_steps())
-    if wants_head and not draft.tasks:
-        remarks.append(
-            "No head was fitted. That takes targets, and a Dense layer or a convolution that "
-            "alone leads to an output."
-        )
-    part = "" if draft.sample.is_whole else "the first "
-    remarks.append(f"Sampled from {part}{draft.sample.counts.sum():,} examples.")
-    return remarks
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """One call of `initialize`, which can be made again on other data."""
+
+    model: keras.Model
+    priors: Plan | Mapping[str, Any]
+    seed: int
+    stem: Choice
+    head: Choice
+    start: Start = dataclasses.field(default_factory=Start)
+
+    def run(self, structure: Structure, data: Data | None, restart: bool) -> None:
+        model, random = self.model, np.random.default_rng(self.seed)
+        choices: dict[str, Any] = {"restart": restart, "stem": self.stem, "head": self.head}
+        draft = make_draft(structure, data, self.priors, random, **choices)
+        optimizer_state = unused_optimizer_state(model) if restart else Weights()
+        self._report(draft, data)
+        guard = None
+        if data is not None and draft.sample and draft.likelihoods and hasattr(model, "fit"):
+            layers = _started_layers(draft)
+            guard = Guard(model, fingerprints(data, draft.sample), layers, self._redo)
+        _commit(draft, optimizer_state, recentres=restart or isinstance(self.priors, Plan))
+        if guard is not None:
+            guard.install()
+        elif isinstance(self.priors, Plan):  # It has drawn every started layer again.
+            remove_guard(model)
+
+    def _redo(self, data: Data) -> None:
+        self.run(Structure(self.model, data.first().x), data, restart=False)
+
+    def _report(self, draft: Draft, data: Data | None) -> None:
+        start, structure = self.start, draft.structure
+        start.clear()
+        start.update({slot.name: prior for slot, prior in draft.priors.items()})
+        names = (structure.model.name, *structure.layers, *structure.slots)
+        start.layers = {name: draft.notes[name] for name in names if name in draft.notes}
+        start.remarks = []
+        if not isinstance(self.priors, Plan):
+            return
+        steps = self.priors.all_steps()
+        if draft.sample is not None:
+            part = "" if draft.sample.is_whole else "the first "
+            start.remarks.append(f"Sampled from {part}{draft.sample.counts.sum():,} examples.")
+        elif steps and data is None:
+            start.remarks.append("No data was given, so nothing was fitted.")
+        has_filters = any(slot.num_pixels > 1 for slot in structure.slots.values())
+        wants_stem = self.priors.stem is not None and self.stem is not False and has_filters
+        if wants_stem and not structure.stems(self.stem):
+            start.remarks.append("No stem was found: no filter reads the input. See `stem=`.")
+        wants_head = self.head is not False and any(isinstance(step, FitHead) for step in steps)
+        if wants_head and draft.sample is not None and not draft.likelihoods:
+            start.remarks.append(
+                "No head was fitted. That takes targets, and a Dense layer or a convolution that "
+                "alone leads to an output."
+            )
 
 
 def initialize(
@@ -92,33 +124,36 @@ def initialize(
     y: Any = None,
     *,
     sample_weight: Any = None,
-    class_weight: dict[int, float] | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    validation_split: float = 0.0,
     priors: Priors = "gabor",
     restart: bool = False,
     seed: Seed = None,
-    stem: Any = None,
-    head: Any = None,
+    stem: Choice = None,
+    head: Choice = None,
 ) -> Start:
-    """Give a built model's fresh layers a structured start, in place.
+    """Give a model's fresh layers a structured start, in place.
 
-    Trained weights are kept, and so is any start that the model's author chose: only white noise
-    is replaced. With inputs, the default plan calibrates the stem and sets batch norm's
-    statistics. With targets too, it fits some hidden layers and each head. After an error, no
-    weight has changed.
+    Trained weights are kept, with every layer beneath them, and so is any start that the model's
+    author chose: only white noise is replaced. With inputs, the default plan calibrates the stem
+    and sets batch norm's statistics. With targets too, it fits some hidden layers and each head.
+    If `fit` then validates on some of these examples, the start is first made again without them.
 
     Args:
         model: A Sequential, Functional or subclassed model. If it is compiled, its loss says what
-            the task is.
+            the task is. If it is not built, `x` builds it.
         x: Inputs as `fit` would get them: arrays, or a data set of batches.
         y: Targets as `fit` would get them, if `x` is an array.
         sample_weight: As in `fit`.
         class_weight: As in `fit`.
+        validation_split: As in `fit`: this share of the rows, at the end, is left out.
         priors: `"gabor"`, `"paper"`, `"he"`, `"glorot"` or a `Plan`. One prior or TFP
             distribution serves every fresh kernel. A mapping from layer name to prior draws just
             those layers, trained or not.
-        restart: Whether to also draw the layers that hold trained weights. Frozen ones stay.
+        restart: Whether to forget all training: every weight that is not frozen is drawn again,
+            and the optimizer loses its state.
         seed: An integer, a `keras.random.SeedGenerator` or None.
-        stem: The stem's name, a list of names, or False for none. By default it is found.
+        stem: The stem's name, a list of names, or False for none. By default all are found.
         head: A head's name, a list of names, or False to ignore the targets. By default each
             output's head is found.
 
@@ -126,37 +161,33 @@ def initialize(
         A `Start`: the prior of each kernel that was set, for use as `priors=`. Print it to see
         what was drawn, fitted and kept.
 
+    Raises:
+        ValueError: If no kernel is fresh and `restart` is False, if several layers could be one
+            output's head, or if the data does not fit the model. No weight has then changed.
+
     Example:
         >>> (x, y), _ = kg.data.load_sample()
         >>> model = kg.data.paper_cnn((28, 28, 1), num_classes=10)
         >>> model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        >>> print(kg.initialize(model, x / 255, y, seed=0))
+        >>> print(kg.initialize(model, x / 255, y, validation_split=0.2, seed=0))
+        2 layers: 2 fitted. Sampled from 2,400 examples.
         layer  action  why
         stem   fitted  the stem, calibrated on the inputs
-        head   fitted  the head, for 10 classes, on 3,000 examples
-        Sampled from 3,000 examples.
+        head   fitted  the head, for 10 classes, on 2,400 examples
     """
-    check_built(model)
+    check_model(model)
     check_choice("restart", restart, [True, False])
-    plan = as_plan(priors)
-    has_data = any(part is not None for part in (x, y, sample_weight))
-    data = Data(model, x, y, sample_weight, class_weight) if has_data else None
-    has_structure = plan is not None and bool(plan.stem or plan.all_steps())
-    if has_structure:
-        kernels: Kernels = Structure(model, data and data.first().x)
-    else:
-        kernels = Kernels(model)
+    chosen = priors if isinstance(priors, Mapping) else as_plan(priors)
+    data = None
+    if any(part is not None for part in (x, y, sample_weight)):
+        data, _ = Data(model, x, y, sample_weight, class_weight).split(validation_split)
+    elif validation_split:
+        raise invalid("validation_split", "0 where there is no data", validation_split)
+    structure = Structure(model, None if data is None else data.first().x)
     if not model.trainable_weights:
         raise ValueError("The model has no trainable weights, so there is nothing to initialize.")
     # Workers must agree, so all take the first one's seed.
     seeds = gather_workers(make_generator(seed).integers(2**52, size=1), model.weights[0])
-    random = np.random.default_rng(seeds[0])
-    draft = make_draft(kernels, data, priors, random, restart=restart, stem=stem, head=head)
-    names = [n for n in (*kernels.layers, *kernels.slots) if n in draft.notes]
-    start = Start(
-        {slot.name: prior for slot, prior in draft.priors.items()},
-        {name: draft.notes[name] for name in names},
-        _remarks(draft, plan, data, stem, head) if plan and has_structure else [],
-    )
-    _commit(draft)
-    return start
+    request = _Request(model, chosen, int(seeds[0]), stem, head)
+    request.run(structure, data, restart)
+    return request.start

@@ -9,20 +9,26 @@ from keras_gabor.priors.base import Prior
 from keras_gabor.priors.distributions.prior import is_prior_like, to_prior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
+from keras_gabor.start.draft import Step
 from keras_gabor.start.solvers.head_priors import PRESETS as HEAD_PRESETS
-from keras_gabor.steps import (
-    Balance,
-    CalibrateStem,
-    DrawDepthwise,
-    DrawPositions,
-    FitHead,
-    FitHiddenDense,
-    FitHiddenFilters,
-    MimicAttention,
-    PassChannels,
-    SetBatchNorm,
-    Step,
-)
+from keras_gabor.start.steps.attention import MimicAttention
+from keras_gabor.start.steps.balance import Balance
+from keras_gabor.start.steps.batch_norm import SetBatchNorm
+from keras_gabor.start.steps.dense import FitHiddenDense
+from keras_gabor.start.steps.depthwise import DrawDepthwise, PassChannels
+from keras_gabor.start.steps.head import FitHead
+from keras_gabor.start.steps.hidden import FitHiddenFilters
+from keras_gabor.start.steps.positions import DrawPositions
+from keras_gabor.start.steps.stem import CalibrateStem
+
+# The settings of a plan that turn a step on or off.
+SWITCHES = {"calibrate": CalibrateStem, "num_hidden": FitHiddenFilters, "head": FitHead}
+# Those that stand for a field of a step.
+FIELDS = {
+    "decorrelate": (CalibrateStem, "decorrelate"),
+    "num_hidden": (FitHiddenFilters, "num_layers"),
+    "head": (FitHead, "preset"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +45,10 @@ class Plan:
         num_hidden: How many hidden convolutions the targets turn into discriminant filters.
         steps: Further steps, from `kg.steps` or of your own. One of the same class as
             a step that the settings above ask for takes that step's place.
+        omitted: The classes of steps to leave out, though the settings above ask for them.
+
+    Raises:
+        ValueError: If a setting is not valid.
 
     Example:
         >>> plan = kg.Plan.from_preset("gabor", num_hidden=0)  # The default, but for one setting.
@@ -52,6 +62,7 @@ class Plan:
     decorrelate: bool = False
     num_hidden: int = 0
     steps: tuple[Step, ...] = ()
+    omitted: tuple[type[Step], ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("rest", "stem"):
@@ -68,35 +79,99 @@ class Plan:
         if not is_sequence or not all(isinstance(step, Step) for step in self.steps):
             raise invalid("steps", "a sequence of steps", self.steps)
         object.__setattr__(self, "steps", tuple(self.steps))
+        if not all(isinstance(each, type) and issubclass(each, Step) for each in self.omitted):
+            raise invalid("omitted", "classes of steps", self.omitted)
+        object.__setattr__(self, "omitted", tuple(self.omitted))
 
     @classmethod
     def from_preset(cls, name: str = "gabor", **changes: Any) -> "Plan":
-        """Return the `"gabor"`, `"paper"`, `"he"` or `"glorot"` plan, with any settings changed."""
+        """Start from a named plan.
+
+        Args:
+            name: `"gabor"`, `"paper"`, `"he"` or `"glorot"`.
+            **changes: As in `replace`.
+
+        Returns:
+            The plan.
+
+        Raises:
+            ValueError: If there is no such plan, or a setting is not valid.
+        """
         return PLANS[check_choice("name", name, PLANS)].replace(**changes)
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with some settings changed."""
-        return dataclasses.replace(self, **changes)
+        """Change some settings. Each overrules an earlier `with_steps` or `without_steps`.
+
+        Args:
+            **changes: Any of the plan's arguments.
+
+        Returns:
+            A new plan.
+
+        Raises:
+            ValueError: If a setting is not valid.
+        """
+        plan = dataclasses.replace(self, **changes)
+        switched = {kind: changes[name] for name, kind in SWITCHES.items() if name in changes}
+        omitted = [kind for kind in plan.omitted if kind not in switched]
+        if "steps" in changes:
+            return dataclasses.replace(plan, omitted=tuple(omitted))
+        steps = []
+        for step in plan.steps:
+            if not switched.get(type(step), True):
+                continue
+            fields = {
+                field: changes[name]
+                for name, (kind, field) in FIELDS.items()
+                if name in changes and type(step) is kind
+            }
+            steps.append(dataclasses.replace(step, **fields) if fields else step)
+        return dataclasses.replace(plan, steps=tuple(steps), omitted=tuple(omitted))
 
     def with_steps(self, *steps: Step) -> Self:
-        """Return a copy with these steps, each in place of any other of its class."""
+        """Add steps, each in place of any other of its class.
+
+        Args:
+            *steps: From `kg.steps`, or your own.
+
+        Returns:
+            A new plan.
+
+        Raises:
+            ValueError: If one is not a step.
+        """
         return self.replace(steps=(*self.steps, *steps))
 
-    def without_steps(self, *classes: type[Step]) -> "Plan":
-        """Return a copy that leaves out the steps of these classes."""
-        kept = [step for step in self.all_steps() if not isinstance(step, classes)]
-        return Plan(self.rest, self.stem, steps=tuple(kept))
+    def without_steps(self, *classes: type[Step]) -> Self:
+        """Leave steps out.
+
+        Args:
+            *classes: Their classes.
+
+        Returns:
+            A new plan.
+
+        Raises:
+            ValueError: If one is not a class of step.
+        """
+        plan = self.replace(omitted=(*self.omitted, *classes))
+        return plan.replace(steps=[step for step in self.steps if not isinstance(step, classes)])
 
     def all_steps(self) -> list[Step]:
-        """Return the steps that `initialize` applies, in their order."""
+        """List the steps that `initialize` applies.
+
+        Returns:
+            The steps, in their order.
+        """
         wanted = [
             (self.calibrate, CalibrateStem(self.decorrelate)),
             (self.num_hidden, FitHiddenFilters(self.num_hidden)),
             (self.head or self.calibrate, SetBatchNorm()),
             (self.head, FitHead(self.head or "default")),
         ]
-        by_class = {type(step): step for is_wanted, step in wanted if is_wanted}
-        by_class.update({type(step): step for step in self.steps})
+        implied = [step for is_wanted, step in wanted if is_wanted]
+        implied = [step for step in implied if not isinstance(step, self.omitted)]
+        by_class = {type(step): step for step in (*implied, *self.steps)}
         return sorted(by_class.values(), key=lambda step: step.stage)
 
 
@@ -124,10 +199,8 @@ PLANS = {
 type Priors = str | Plan | Prior | Mapping[str, Any]
 
 
-def as_plan(priors: Priors) -> Plan | None:
-    """Return the plan that `priors` names, or None for a mapping."""
-    if isinstance(priors, Mapping):
-        return None
+def as_plan(priors: Priors) -> Plan:
+    """Return the plan that `priors` stands for, if it is not a mapping."""
     if is_prior_like(priors):
         return Plan(rest=to_prior(priors))
     plan = PLANS.get(priors) if isinstance(priors, str) else priors

@@ -1,6 +1,6 @@
 """A bounded sample of the data, with an equal share for each class.
 
-An example's chance depends only on its class, and on how many of that class came before it. So
+An example's probability depends only on its class, and on how many of that class came before it. So
 arrays and streams give the same sample, sorted by class or not, and it spans data that drifts.
 """
 
@@ -13,7 +13,7 @@ from keras import tree
 
 from keras_gabor.inputs.batches import Batch, Data
 from keras_gabor.inputs.examples import Examples, Keeper
-from keras_gabor.likelihoods.tasks import Task
+from keras_gabor.likelihoods.likelihood import Likelihood
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly over the unit interval.
 MIN_PER_CLASS = 2
@@ -31,7 +31,7 @@ class Sample:
 
     Attributes:
         strata: Each example's class. Examples that have none share the last stratum.
-        ranks: Each example's place among those of its stratum.
+        ranks: Each example's index among those of its stratum.
         counts: How many examples of each stratum were read.
         output: The index of the output whose classes they are.
         is_whole: Whether all of the data was read.
@@ -68,12 +68,12 @@ class Sample:
         return self.counts[self.strata] / np.bincount(self.strata)[self.strata]
 
 
-def places_in_group(groups: np.ndarray) -> np.ndarray:
+def ranks_in_group(groups: np.ndarray) -> np.ndarray:
     """How many earlier items belong to the same group as each item."""
     order = np.argsort(groups, kind="stable")
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return places
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return ranks
 
 
 def _has_weight(batch: Batch) -> np.ndarray:
@@ -94,8 +94,8 @@ class _Reservoir:
         self._num_added = 0
 
     def offer(self, batch: Batch, rows: np.ndarray, strata: np.ndarray) -> None:
-        places = self.counts[strata] + places_in_group(strata)
-        priorities = (places * GOLDEN_RATIO) % 1
+        indices = self.counts[strata] + ranks_in_group(strata)
+        priorities = (indices * GOLDEN_RATIO) % 1
         self.counts += np.bincount(strata, minlength=len(self.counts))
         chosen = priorities < self._cutoffs[strata]
         keys = self._keeper.keep(batch, rows[chosen])
@@ -110,7 +110,7 @@ class _Reservoir:
         keys, strata, priorities = map(np.concatenate, zip(*self._held, strict=True))
         order = np.lexsort((priorities, strata))
         keys, strata, priorities = keys[order], strata[order], priorities[order]
-        ranks = places_in_group(strata)
+        ranks = ranks_in_group(strata)
         is_last = ranks == self._quotas[strata] - 1
         self._cutoffs[strata[is_last]] = priorities[is_last]
         kept = ranks < self._quotas[strata]
@@ -126,13 +126,13 @@ class _Reservoir:
         return Sample(self._keeper.examples(keys), strata, ranks, self.counts, output, is_whole)
 
 
-def read_sample(data: Data, budget: int, task: Task | None = None) -> Sample:
+def read_sample(data: Data, budget: int, likelihood: Likelihood | None = None) -> Sample:
     """Return about `budget` examples, leaving out those of weight zero.
 
-    Given a task that has classes, their labels are checked, and each class gets an equal share.
+    If there are classes, their labels are checked, and each class gets an equal share.
     """
-    has_classes = task and task.family != "regression" and not task.is_per_position
-    num_classes = max(task.width, 2) if task and has_classes else 0
+    has_classes = likelihood and not likelihood.is_regression and not likelihood.is_per_position
+    num_classes = max(likelihood.width, 2) if likelihood and has_classes else 0
     quota = max(budget // max(num_classes, 1), MIN_PER_CLASS)
     reservoir = _Reservoir(data, np.array([*[quota] * num_classes, budget]))
     size = data.first().example_size
@@ -144,7 +144,11 @@ def read_sample(data: Data, budget: int, task: Task | None = None) -> Sample:
     is_whole = True
     for batch in data:
         rows = np.flatnonzero(_has_weight(batch))
-        strata = task.classes(batch) if task and has_classes else np.zeros(len(batch), "int64")
+        strata = (
+            likelihood.classes(batch)
+            if likelihood and has_classes
+            else np.zeros(len(batch), "int64")
+        )
         num_read += len(batch)
         if not reservoir.counts[strata[rows]].all():
             last_new_class = num_read
@@ -155,4 +159,4 @@ def read_sample(data: Data, budget: int, task: Task | None = None) -> Sample:
         if data.is_stream and num_read > limit and (is_complete or gave_up):
             is_whole = False
             break
-    return reservoir.sample(task.index if task else 0, is_whole)
+    return reservoir.sample(likelihood.index if likelihood else 0, is_whole)

@@ -9,7 +9,10 @@ import numpy as np
 from keras_gabor.checks import check_choice, check_count, check_number, invalid
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.labels import as_numbers, check_finite_targets, class_indices
-from keras_gabor.likelihoods.tasks import UNLABELLED, Task, family_of_loss, find_task
+from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL, GAUSSIAN, Family
+from keras_gabor.likelihoods.likelihood import UNLABELLED, Likelihood, find_likelihood
+from keras_gabor.likelihoods.objective import Objective
+from keras_gabor.likelihoods.probes import family_of_loss
 from keras_gabor.network.outputs import Output
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.start.solvers.ridge import Ridge, Solution
@@ -23,8 +26,8 @@ PAPER_VARIANCE = 0.1
 def paper_prior(rows: Rows) -> FeatureSpecificPrior:
     """The paper's Algorithm 2: the centred means of the first examples of each class."""
     targets = rows.dense_targets()
-    is_binary = rows.family == "binary" and targets.shape[1] == 1
-    if rows.family != "categorical" and not is_binary:
+    is_binary = rows.family is BERNOULLI and targets.shape[1] == 1
+    if rows.family is not CATEGORICAL and not is_binary:
         raise ValueError("The paper's head needs one class for each example. Use the default.")
     labels = (targets[:, 0] > 0.5).astype(int) if is_binary else targets.argmax(axis=1)
     features = rows.features.reshape(len(labels), -1)
@@ -39,10 +42,10 @@ def paper_prior(rows: Rows) -> FeatureSpecificPrior:
     return FeatureSpecificPrior(scale * (mean - mean.mean()), stddev, rescale=True)
 
 
-def without_bias(solution: Solution, family: str) -> Solution:
+def without_bias(solution: Solution, family: Family) -> Solution:
     """With no bias, a regression must reach its targets' mean through the mean feature."""
     power = solution.mean @ solution.mean
-    if family != "regression" or not power:
+    if family is not GAUSSIAN or not power:
         return solution
     kernel = solution.kernel + np.outer(solution.mean / power, solution.intercept)
     return dataclasses.replace(solution, kernel=kernel)
@@ -68,28 +71,41 @@ def prior_from_rows(rows: Rows, preset: str) -> FeatureSpecificPrior:
     return prior_about(solution.kernel, solution.bias if rows.use_bias else None)
 
 
-def task_without_a_head(
+def likelihood_without_a_head(
     targets: Any, positions: tuple[int, ...], num_outputs: int | None, loss: Any
-) -> Task:
-    """Return the task of a head that is yet to be made. Its width follows from the targets."""
+) -> Likelihood:
+    """Return the likelihood of a head that is yet to be made. The targets give its width."""
     if targets is None:
         raise ValueError("A head needs targets. Pass `y`, or a data set that yields them.")
     targets = as_numbers(targets)
     has_channels = targets.ndim > len(positions) + 1
-    width = targets.shape[-1] if has_channels else 1
+    if targets.ndim > len(positions):  # The head's output may be resized.
+        positions = targets.shape[1 : 1 + len(positions)]
+
+    def of_width(width: int) -> Objective:
+        output = Output("head", 0, (*positions, width))
+        return Objective([output], np.zeros((1, *output.shape), "float32"), loss)
+
+    width, batch = targets.shape[-1] if has_channels else 1, Batch(targets, targets)
     if num_outputs is not None:
         width = check_count("num_outputs", num_outputs)
-    elif width == 1 and family_of_loss(loss) in (None, "categorical"):
+    elif width == 1 and _takes_indices(of_width(2), batch):
         check_finite_targets(targets)
         if not np.any(targets % 1):
             ignored = UNLABELLED if positions else ()
             labels = targets[~np.isin(targets, [*ignored, getattr(loss, "ignore_class", np.nan)])]
             width = max(int(class_indices(labels, None).max()) + 1, 2)
-    if positions and targets.ndim > len(positions):  # The head's output may be resized.
-        positions = targets.shape[1 : 1 + len(positions)]
-    task = find_task([Output("head", (), (*positions, width))], 0, Batch(None, targets), loss)
-    assert task is not None
-    return task
+    objective = of_width(width)
+    likelihood = find_likelihood(objective, objective.outputs[0], batch)
+    if likelihood is None:
+        raise ValueError(f"No head can be fitted to these targets. Received: shape={targets.shape}")
+    return likelihood
+
+
+def _takes_indices(objective: Objective, batch: Batch) -> bool:
+    """Whether the loss leaves it open that one column of whole numbers holds classes."""
+    loss = objective.terms(batch)[0].loss
+    return loss is None or family_of_loss(loss, objective.outputs[0]) in (None, CATEGORICAL)
 
 
 def prior_from_features(
@@ -106,8 +122,10 @@ def prior_from_features(
     """See `FeatureSpecificPrior.from_features`."""
     check_choice("preset", preset, PRESETS)
     dropout = min(check_number("dropout", dropout, 0, 1), 0.999)
-    task = task_without_a_head(labels, (), num_outputs, loss)
-    targets, weights = task.read(Batch(None, as_numbers(labels), sample_weight))
+    likelihood = likelihood_without_a_head(labels, (), num_outputs, loss)
+    labels = as_numbers(labels)
+    sample_weight = None if sample_weight is None else np.asarray(sample_weight)
+    targets, weights = likelihood.read(Batch(labels, labels, sample_weight))
     features = np.asarray(features)
     if features.ndim < 2 or len(features) != len(targets):
         raise ValueError(
@@ -120,15 +138,15 @@ def prior_from_features(
     features, targets = features[kept].astype("float32", copy=False), targets[kept]
     frequencies = None
     if class_counts is not None:
-        counts, num_classes = np.asarray(class_counts, "float64"), max(task.width, 2)
+        counts, num_classes = np.asarray(class_counts, "float64"), max(likelihood.width, 2)
         if counts.shape != (num_classes,) or not np.all(counts > 0):
             raise invalid("class_counts", f"{num_classes} positive numbers", class_counts)
-        frequencies = (counts / counts.sum())[-task.width :]
+        frequencies = (counts / counts.sum())[-likelihood.width :]
     rows = Rows(
         features,
-        target_matrix(targets, task.width, task.family),
+        target_matrix(targets, likelihood.width, likelihood.family),
         weights[kept],
-        task.family,
+        likelihood.family,
         frequencies,
         use_bias,
         Noise.of_dropout(features, dropout) if dropout else None,

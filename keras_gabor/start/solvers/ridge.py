@@ -8,7 +8,7 @@ import scipy
 
 from keras_gabor.backend import gram
 from keras_gabor.checks import check_count, check_number
-from keras_gabor.likelihoods.links import LINKS
+from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL, GAUSSIAN
 from keras_gabor.start.solvers.rows import Design, NoSignal, Rows
 
 NUM_HELD_OUT = 1000  # Enough to place one factor, and to rank a few penalties.
@@ -49,13 +49,13 @@ class _Problem:
     """A ridge regression, posed in the smaller of the spaces of features and of rows."""
 
     def __init__(self, rows: Rows, design: Design) -> None:
-        self.rows, self.design, self.link = rows, design, LINKS[rows.family]
+        self.rows, self.design, self.family = rows, design, rows.family
         count, width = design.matrix.shape
         self.is_wide = width > count
         self.gram = gram(design.matrix.T if self.is_wide else design.matrix)
         self.roots = np.sqrt(design.weights)[:, None]
         self.means = rows.targets.T @ design.weights / count
-        self.baseline = self.link.baseline(self.means, count)
+        self.baseline = self.family.baseline(self.means, count)
         if self.is_wide:
             self.right_side = self.roots * (rows.dense_targets() - self.means)
         else:  # The features are centred, so the targets need not be.
@@ -64,8 +64,8 @@ class _Problem:
         # A class's only example cannot be held out. If all are so, score them as they were fitted.
         totals = np.asarray(rows.targets.sum(axis=0)).ravel()
         others = np.flatnonzero(rows.targets @ (totals > 1.5).astype("float32") > 0.5)
-        self.can_hold_out = rows.family != "categorical" or len(others) > count / 2
-        pool = others if rows.family == "categorical" and self.can_hold_out else np.arange(count)
+        self.can_hold_out = rows.family is not CATEGORICAL or len(others) > count / 2
+        pool = others if rows.family is CATEGORICAL and self.can_hold_out else np.arange(count)
         self.held = np.random.default_rng(0).permutation(pool)[:NUM_HELD_OUT]
 
     def candidate(self, penalty: float) -> _Candidate:
@@ -92,17 +92,17 @@ class _Problem:
         if noise := self.rows.noise:
             jitter = noise.residuals @ self.design.kernel(coefficients)
             scores = noise.gain * scores + np.resize(jitter, scores.shape)
-        slopes, intercept, losses = self._calibrate(scores, targets)
-        return _Candidate(penalty, coefficients * slopes, intercept, factor, losses)
+        gains, intercept, losses = self._calibrate(scores, targets)
+        return _Candidate(penalty, coefficients * gains, intercept, factor, losses)
 
     def _calibrate(self, scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Return the slopes and intercepts that turn scores into logits of the least loss."""
-        link, weights = self.link, self.design.weights[self.held]
-        real_targets, targets = targets, link.smoothed(targets, len(targets))
-        slopes = link.slopes(self.means)
+        """Return the gains and intercepts that turn scores into logits of the least loss."""
+        family, weights = self.family, self.design.weights[self.held]
+        real_targets, targets = targets, family.smoothed(targets, len(targets))
+        gains = family.gains(self.means)
 
         def losses(log_factor: float, intercept: np.ndarray) -> np.ndarray:
-            return weights * link.losses(np.exp(log_factor) * slopes * scores + intercept, targets)
+            return weights * family.losses(np.exp(log_factor) * gains * scores + intercept, targets)
 
         def best_factor(intercept: np.ndarray) -> float:
             search = scipy.optimize.minimize_scalar(
@@ -115,14 +115,18 @@ class _Problem:
         intercept = self.baseline
         log_factor = best_factor(intercept)
         # A sigmoid's mean moves as its logits spread, so match each label's frequency again.
-        for _ in range(3 if self.rows.family == "binary" and self.rows.use_bias else 0):
-            logits = np.exp(log_factor) * slopes * scores + intercept
-            chances = link.mean(logits)
-            step = weights @ (targets - chances) / (weights @ (chances * (1 - chances)) + 1)
+        for _ in range(3 if self.rows.family is BERNOULLI and self.rows.use_bias else 0):
+            logits = np.exp(log_factor) * gains * scores + intercept
+            probabilities = family.mean(logits)
+            step = (
+                weights
+                @ (targets - probabilities)
+                / (weights @ (probabilities * (1 - probabilities)) + 1)
+            )
             intercept = intercept + np.clip(step, -2, 2)
             log_factor = best_factor(intercept)
-        slopes = (np.exp(log_factor) * slopes).astype("float32")
-        return slopes, intercept, weights * link.losses(slopes * scores + intercept, real_targets)
+        gains = (np.exp(log_factor) * gains).astype("float32")
+        return gains, intercept, weights * family.losses(gains * scores + intercept, real_targets)
 
     def refine(self, start: _Candidate, num_steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Take L-BFGS steps on the penalized loss. In whitened coordinates a dozen are enough."""
@@ -140,10 +144,12 @@ class _Problem:
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
             coefficients, intercept = unpack(flat)
             logits = matrix @ coefficients / self.roots + intercept.astype("float32")
-            errors = self.roots * (self.link.mean(logits) - targets)
+            errors = self.roots * (self.family.mean(logits) - targets)
             gradient = _solve_lower(start.factor, (errors.T @ matrix).T + penalty * coefficients)
             gradient = np.append(gradient, intercept_scale * np.sum(self.roots * errors, axis=0))
-            value = np.sum(self.design.weights * self.link.losses(logits, targets), dtype="float64")
+            value = np.sum(
+                self.design.weights * self.family.losses(logits, targets), dtype="float64"
+            )
             return value + penalty * np.sum(coefficients**2) / 2, gradient.astype("float64")
 
         origin = np.zeros(start.coefficients.size + targets.shape[1])
@@ -159,9 +165,15 @@ class Ridge:
     Args:
         penalty: In units of the Gram matrix's mean eigenvalue, times `1 + rows / features`.
         alternatives: Multiples of `penalty`. One is used if its held-out loss is clearly lower.
-        blur: The deviation, in cells, by which a flattened map is smoothed. It is a prior that
-            nearby cells have like weights.
+        blur: The standard deviation, in cells, by which a flattened map is smoothed. It is a
+            prior that nearby cells have like weights.
         num_refinements: L-BFGS steps on the task's own loss, where there are examples to spare.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset().with_steps(kg.steps.FitHead(ridge=kg.steps.Ridge(1.0)))
     """
 
     penalty: float = 0.4
@@ -177,7 +189,7 @@ class Ridge:
 
     def solve(self, rows: Rows) -> Solution:
         origin, unit = _units(rows)
-        if rows.family == "regression":
+        if rows.family is GAUSSIAN:
             rows = dataclasses.replace(rows, targets=((rows.targets - origin) / unit).astype("f4"))
         design = Design(rows, self.blur, self.penalty)
         problem = _Problem(rows, design)
@@ -186,7 +198,7 @@ class Ridge:
         count, width = design.matrix.shape
         is_affordable = count * coefficients.size < MAX_REFINED_PRODUCTS
         has_spare_rows = count >= ROWS_PER_FEATURE * width
-        is_exact = rows.family == "regression"
+        is_exact = rows.family is GAUSSIAN
         if (
             self.num_refinements
             and is_affordable
@@ -195,7 +207,7 @@ class Ridge:
         ):
             coefficients, intercept = problem.refine(best, self.num_refinements)
         if rows.frequencies is not None:  # Bayes's rule, for other shares of the classes.
-            intercept = intercept + problem.link.baseline(rows.frequencies, count)
+            intercept = intercept + problem.family.baseline(rows.frequencies, count)
             intercept = intercept - problem.baseline
         kernel = (design.kernel(coefficients) * unit).astype("float32")
         return Solution(kernel, design.mean, origin + unit * intercept)
@@ -214,8 +226,9 @@ class Ridge:
                 other = problem.candidate(multiple * penalty)
             except np.linalg.LinAlgError:  # Too weak a penalty for float32.
                 break
-            gains = best.losses - other.losses
-            if gains.mean() > max(2 * gains.std() / np.sqrt(len(gains)), problem.link.negligible):
+            savings = best.losses - other.losses
+            error = savings.std() / np.sqrt(len(savings))
+            if savings.mean() > max(2 * error, problem.family.negligible):
                 best = other
             elif multiple < 1:
                 break
@@ -224,8 +237,8 @@ class Ridge:
 
 def _units(rows: Rows) -> tuple[Any, Any]:
     """The origin and the unit in which a regression is solved, so that its scale cannot matter."""
-    if rows.family != "regression":
-        if rows.family == "categorical" and np.count_nonzero(rows.targets.sum(axis=0)) < 2:
+    if rows.family is not GAUSSIAN:
+        if rows.family is CATEGORICAL and np.count_nonzero(rows.targets.sum(axis=0)) < 2:
             raise NoSignal(
                 "Every example is of one class. If a long data set is sorted, shuffle it."
             )

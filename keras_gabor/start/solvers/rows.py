@@ -6,9 +6,13 @@ from typing import Any, Self
 import numpy as np
 import scipy
 
+from keras_gabor.likelihoods.families import CATEGORICAL, Family
+
 MAX_SYSTEM = 16384
 # As a share of a typical feature's. A quiet feature is more often weak than merely small.
 VARIANCE_FLOOR = 1.0
+# As a share of the features' spread. Two passes on a GPU need not agree to the last bit.
+ROUNDING = 0.01
 
 
 class NoSignal(ValueError):
@@ -30,14 +34,17 @@ class Noise:
     shift: np.ndarray | None = None
 
     @classmethod
-    def measure(cls, clean: np.ndarray, noisy: np.ndarray) -> Self:
+    def measure(cls, clean: np.ndarray, noisy: np.ndarray) -> Self | None:
+        """Return None if the two differ by no more than rounding."""
         clean, noisy = (rows.reshape(len(rows), -1) for rows in (clean, noisy))
+        if np.linalg.norm(noisy - clean) <= ROUNDING * np.linalg.norm(clean - clean.mean(axis=0)):
+            return None
         shift = noisy.mean(axis=0) - clean.mean(axis=0)
-        chance_shift = np.sum(np.var(noisy - clean, axis=0)) / len(clean)
+        random_shift = np.sum(np.var(noisy - clean, axis=0)) / len(clean)
         clean, noisy = clean - clean.mean(axis=0), noisy - noisy.mean(axis=0)
         gain = float(np.clip(np.vdot(clean, noisy) / (np.vdot(clean, clean) + 1e-30), 0.1, 10))
         residuals = noisy - gain * clean
-        is_real = shift @ shift > 3**2 * chance_shift
+        is_real = shift @ shift > 3**2 * random_shift
         return cls(residuals, residuals.var(axis=0), gain, shift if is_real else None)
 
     @classmethod
@@ -55,14 +62,13 @@ class Rows:
     Attributes:
         features: `(rows, *size, channels)` in float32. The solver overwrites them.
         targets: `(rows, outputs)`, dense or sparse.
-        family: A key of `LINKS`.
         frequencies: The targets' mean in training, where the rows have other classes' shares.
     """
 
     features: np.ndarray
     targets: Any
     weights: np.ndarray
-    family: str
+    family: Family
     frequencies: np.ndarray | None = None
     use_bias: bool = True
     noise: Noise | None = None
@@ -78,19 +84,19 @@ def one_hot(labels: np.ndarray, num_classes: int) -> Any:
     return scipy.sparse.csr_array(entries, shape=(len(labels), num_classes))
 
 
-def target_matrix(targets: np.ndarray, width: int, family: str) -> Any:
+def target_matrix(targets: np.ndarray, width: int, family: Family) -> Any:
     """Return `(rows, width)` targets, given those or class indices."""
     targets = targets.reshape(len(targets), -1)
     if targets.shape[1] != width:
         return one_hot(targets[:, 0], width)
-    is_one_hot = family == "categorical" and np.isin(targets, (0, 1)).all()
+    is_one_hot = family is CATEGORICAL and np.isin(targets, (0, 1)).all()
     return scipy.sparse.csr_array(targets) if is_one_hot else targets
 
 
-def blur(maps: np.ndarray, deviation: float) -> np.ndarray:
+def blur(maps: np.ndarray, stddev: float) -> np.ndarray:
     """Smooth `(rows, *size, channels)` in place along each spatial axis, and flatten each row."""
-    for axis in range(1, maps.ndim - 1) if deviation else ():
-        scipy.ndimage.gaussian_filter1d(maps, deviation, axis, output=maps)
+    for axis in range(1, maps.ndim - 1) if stddev else ():
+        scipy.ndimage.gaussian_filter1d(maps, stddev, axis, output=maps)
     return maps.reshape(len(maps), -1)
 
 

@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any, override
+from typing import override
 
 import numpy as np
+from keras import Layer
 
 from keras_gabor.checks import check_number
+from keras_gabor.internals import attention_projections
 from keras_gabor.network.initializers import white_noise
 from keras_gabor.start.draft import Draft, Step
-
-PROJECTIONS = ("query", "key", "value", "output")
 
 
 def _orthonormal(rows: int, columns: int, random: np.random.Generator) -> np.ndarray:
@@ -31,6 +31,12 @@ class MimicAttention(Step):
         contrast: The negative of that in value times output.
         noise: How much of each product is noise, against its multiple of the identity.
 
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.MimicAttention(noise=0.5))
+
     Source: Trockman and Kolter, "Mimetic Initialization of Self-Attention Layers" (2023).
     """
 
@@ -44,15 +50,15 @@ class MimicAttention(Step):
 
     @override
     def apply(self, draft: Draft) -> None:
-        for layer in draft.kernels.of_kind("attention") if draft.stems else ():
-            parts = [getattr(layer, f"_{name}_dense", None) for name in PROJECTIONS]
+        for layer in draft.structure.of_kind("attention") if draft.stems else ():
+            parts = attention_projections(layer)
             if all(_is_replaceable(draft, part) for part in parts):
                 self._set(draft, *parts)
 
     def _paired(self, basis: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return basis + self.noise * basis.std() * random.standard_normal(basis.shape)
 
-    def _set(self, draft: Draft, *parts: Any) -> None:
+    def _set(self, draft: Draft, *parts: Layer) -> None:
         query, key, value, output = (part.kernel for part in parts)
         width, num_heads, depth = query.shape
         if key.shape[0] != width or value.shape[0] != width or output.shape[2:] != (width,):
@@ -70,6 +76,6 @@ class MimicAttention(Step):
             draft.note(part, "drawn", "attention near the identity")
 
 
-def _is_replaceable(draft: Draft, part: Any) -> bool:
-    is_fresh = id(part) in draft.fresh
+def _is_replaceable(draft: Draft, part: Layer) -> bool:
+    is_fresh = part in draft.fresh
     return is_fresh and white_noise(part.kernel_initializer, part.kernel.shape) is not None

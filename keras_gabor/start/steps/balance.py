@@ -7,20 +7,22 @@ that move every example's outputs the same way.
 
 import dataclasses
 import math
-from typing import Any, override
+from typing import override
 
-import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor, eager, pullback, tensor_of, to_numpy
+from keras_gabor.backend import Tensor, as_tensors, eager, pullback, to_numpy
 from keras_gabor.checks import check_number
-from keras_gabor.inputs.batches import as_tensors
-from keras_gabor.network.hooks import run
+from keras_gabor.inputs.batches import Batch
+from keras_gabor.likelihoods.families import BERNOULLI, GAUSSIAN, Family
+from keras_gabor.network.forward import forward
+from keras_gabor.network.hooks import channels_last
+from keras_gabor.network.optimizers import is_adaptive
 from keras_gabor.network.slots import Slot
+from keras_gabor.network.weights import Weights
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.start.draft import Draft, Stage, Step
-from keras_gabor.start.passes import inputs_of
 
 NUM_DIRECTIONS = 3
 MAX_ACTIVATIONS = 2**24
@@ -42,6 +44,12 @@ class Balance(Step):
             part of the start, and the slowest to learn again.
         dense_margin: How many times lower the bound is for a chain that has a hidden Dense layer.
             Its fitted units move as one, so its curvature soars in the first steps.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.Balance(curvature=30))
     """
 
     stage = Stage.WHOLE
@@ -56,19 +64,19 @@ class Balance(Step):
 
     @override
     def apply(self, draft: Draft) -> None:
-        if draft.sample is None or _has_adaptive_optimizer(draft.structure.model):
+        if draft.sample is None:
             return
         structure = draft.structure
-        outputs = [task.output for task in draft.tasks] or structure.outputs
+        outputs = [likelihood.output for likelihood in draft.likelihoods] or structure.outputs
         heads = [o.head for o in outputs if o.head and o.head in draft.priors and not o.norms]
         heads = [head for head in heads if not draft.is_constrained(head.kernel)]
         below = set(map(id, structure.model.trainable_weights)) - _weights_of(heads)
-        if not heads or not below:
+        if not heads or not below or is_adaptive(structure.model):
             return
         count = np.clip(MAX_ACTIVATIONS // structure.activation_size, MIN_EXAMPLES, MAX_EXAMPLES)
         _, batch = next(draft.sample.natural(count).examples.batches(count))
-        x = as_tensors(batch.x)
-        curvatures, features = _curvatures(draft, draft.values, x), _features(draft, heads, x)
+        curvatures = _curvatures(draft, draft.weights, batch)
+        features = _features(draft, heads, batch)
 
         chain = [slot for slot in structure.called if slot in draft.priors and slot not in heads]
         groups = [*([slot] for slot in chain), heads]
@@ -77,14 +85,14 @@ class Balance(Step):
             totals[0] *= self.stem_weight if chain[0] in draft.stems else 1
             has_dense = any(s.kind.name == "dense" and s not in draft.stems for s in chain)
             factors = _factors(totals, self.curvature / (self.dense_margin if has_dense else 1))
-            if _rescale_chain(draft, chain, factors[:-1], heads, features, x):
+            if _rescale_chain(draft, chain, factors[:-1], heads, features, batch):
                 _rescale_heads(draft, heads, features, factors[-1], math.prod(factors))
                 return
 
         total = sum(curvatures[key] for key in below)
         if total > self.curvature:
             # Some networks are more curved than that from the outset, and need a low rate anyway.
-            unfitted = _curvatures(draft, draft.unfitted, x)
+            unfitted = _curvatures(draft, draft.drawn, batch)
             allowed = max(self.curvature, sum(unfitted[key] for key in below))
             temperature = min(math.sqrt(allowed / total), 1.0)
             _rescale_heads(draft, heads, features, temperature, temperature)
@@ -101,57 +109,51 @@ def _weights_of(slots: list[Slot]) -> set[int]:
     return {id(w) for slot in slots for w in (slot.kernel, slot.bias) if w is not None}
 
 
-def _has_adaptive_optimizer(model: Any) -> bool:
-    """Such an optimizer's steps do not grow with the gradient, so curvature cannot throw it."""
-    optimizer = getattr(model, "optimizer", None)
-    adaptive = (keras.optimizers.Adam, keras.optimizers.RMSprop, keras.optimizers.Nadam)
-    return isinstance(getattr(optimizer, "inner_optimizer", optimizer), adaptive)
-
-
-def _curvatures(draft: Draft, staged: dict[int, Tensor], x: Any) -> dict[int, float]:
+def _curvatures(draft: Draft, weights: Weights, batch: Batch) -> dict[int, float]:
     """Return each trainable weight's curvature along the batch's mean output, by its `id`."""
-    structure = draft.structure
-    variables, weights = structure.model.variables, structure.model.trainable_weights
-    families = {task.index: task.family for task in draft.tasks}
-    state = {id(variable): tensor_of(variable) for variable in variables} | staged
+    structure, x = draft.structure, as_tensors(batch.x)
+    trainable = structure.model.trainable_weights
+    families = {likelihood.index: likelihood.family for likelihood in draft.likelihoods}
+    loss_weights = np.ones(len(structure.outputs))
+    if draft.likelihoods:
+        terms = draft.likelihoods[0].objective.terms(batch)
+        loss_weights[:] = [
+            terms[i].loss_weight if i in terms else 0 for i in range(len(loss_weights))
+        ]
 
     def mean_outputs(values: list[Tensor]) -> Tensor:
-        state.update(zip(map(id, weights), values, strict=True))
-        with keras.StatelessScope([(variable, state[id(variable)]) for variable in variables]):
-            outputs = structure.all_logits(
-                lambda hooks: run(structure.model, x, hooks, batch_norms=structure.batch_norms)
-            )
-        parts = []
-        for index, output in enumerate(outputs):
-            rows = ops.reshape(output, (-1, output.shape[-1]))
-            parts.append(_loss_root(ops.mean(rows, axis=0), rows, families.get(index)))
+        changed = weights.updated(trainable, values)
+        outputs, _ = structure.logits(x, changed, batch_norms=structure.batch_norms)
+        parts = [_loss_root(output, families.get(index)) for index, output in enumerate(outputs)]
         return ops.cast(ops.concatenate(parts), "float32")
 
     widths = [output.shape[-1] for output in structure.outputs]
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (NUM_DIRECTIONS, sum(widths)))
-    directions = signs / np.sqrt(np.repeat(widths, widths))
-    gradients = pullback(mean_outputs, [state[id(weight)] for weight in weights])
+    directions = signs * np.sqrt(np.repeat(np.abs(loss_weights) / widths, widths))
+    gradients = pullback(mean_outputs, [weights[weight] for weight in trainable])
     squares = [
         [np.sum(np.square(to_numpy(part)), dtype="float64") for part in gradients(direction)]
         for direction in ops.unstack(ops.array(directions, "float32"))
     ]
-    return dict(zip(map(id, weights), np.mean(squares, axis=0), strict=True))
+    return dict(zip(map(id, trainable), np.mean(squares, axis=0), strict=True))
 
 
-def _loss_root(mean: Tensor, rows: Tensor, family: str | None) -> Tensor:
-    """Multiply the mean output by the root of the loss's greatest curvature."""
-    width = mean.shape[0]
-    if family == "regression":  # Targets above unit size need a lower rate from any start.
+def _loss_root(logits: Tensor, family: Family | None) -> Tensor:
+    """Return the mean output, times the root of the loss's greatest curvature."""
+    width = logits.shape[-1]
+    rows = ops.reshape(logits, (-1, width))
+    mean = ops.mean(rows, axis=0)
+    if family is GAUSSIAN:  # Targets above unit size need a lower rate from any start.
         return mean * math.sqrt(2 / width) / ops.stop_gradient(ops.maximum(ops.std(rows, 0), 1))
-    if family == "binary" or width == 1:
+    if family is BERNOULLI or width == 1:
         return mean * math.sqrt(0.25 / width)
     return (mean - ops.mean(mean)) / math.sqrt(width)
 
 
-def _features(draft: Draft, heads: list[Slot], x: Any) -> list[np.ndarray]:
-    variables = draft.structure.model.variables
-    with keras.StatelessScope([(variable, draft.tensor(variable)) for variable in variables]):
-        return list(map(to_numpy, eager(inputs_of(draft, heads, []))(x)[0]))
+def _features(draft: Draft, heads: list[Slot], batch: Batch) -> list[np.ndarray]:
+    layers = [head.layer for head in heads]
+    result = eager(forward)(draft.structure.model, as_tensors(batch.x), draft.weights, watch=layers)
+    return [to_numpy(channels_last(layer, result.calls[layer][-1].inputs)) for layer in layers]
 
 
 def _rescale_chain(
@@ -160,15 +162,15 @@ def _rescale_chain(
     factors: np.ndarray,
     heads: list[Slot],
     features: list[np.ndarray],
-    x: Any,
+    batch: Batch,
 ) -> bool:
     """Scale each layer, and keep the result only if it merely scales the heads' features."""
-    values, priors, ours = dict(draft.values), dict(draft.priors), set(draft.ours)
+    weights, priors = Weights(draft.weights), dict(draft.priors)
     for slot, factor, product in zip(chain, factors, np.cumprod(factors), strict=True):
         draft.rescale(slot, factor, product)
-    for old, new in zip(features, _features(draft, heads, x), strict=True):
+    for old, new in zip(features, _features(draft, heads, batch), strict=True):
         if np.linalg.norm(new / math.prod(factors) - old) > 0.02 * np.linalg.norm(old):
-            draft.values, draft.priors, draft.ours = values, priors, ours
+            draft.weights, draft.priors = weights, priors
             return False
     return True
 
@@ -178,7 +180,7 @@ def _rescale_heads(
 ) -> None:
     """Scale each head's kernel by `factor`, and its outputs by `temperature`."""
     for head, rows in zip(heads, features, strict=True):
-        is_regression = any(t.output.head is head and t.family == "regression" for t in draft.tasks)
+        is_regression = any(t.output.head is head and t.is_regression for t in draft.likelihoods)
         shift = 0.0
         if is_regression and draft.has_free_bias(head):  # It shrinks towards its mean, not zero.
             mean = np.tile(rows.reshape(-1, rows.shape[-1]).mean(axis=0), head.num_pixels)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any, override
 
 import numpy as np
-from keras import ops
+from keras import Layer, ops
 
+from keras_gabor.backend import Tensor
 from keras_gabor.checks import check_count
-from keras_gabor.network.hooks import run
+from keras_gabor.network.forward import forward
+from keras_gabor.network.weights import Weights
 from keras_gabor.start.draft import Draft, Stage, Step
 from keras_gabor.start.passes import measure
 
@@ -22,6 +24,12 @@ class SetBatchNorm(Step):
 
     Args:
         num_examples: The most examples to measure.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.SetBatchNorm(num_examples=2048))
     """
 
     stage = Stage.STATISTICS
@@ -33,17 +41,17 @@ class SetBatchNorm(Step):
     @override
     def apply(self, draft: Draft) -> None:
         if draft.sample is not None:
-            self.set(draft, [n for n in draft.structure.batch_norms if id(n) in draft.fresh])
+            self.fit(draft, [n for n in draft.structure.batch_norms if n in draft.fresh])
 
-    def set(self, draft: Draft, layers: Sequence[Any]) -> None:
+    def fit(self, draft: Draft, layers: Sequence[Layer]) -> None:
         if not layers:
             return
         assert draft.sample is not None
         structure = draft.structure
 
-        def statistics(x: Any) -> Any:
-            run(structure.model, x, batch_norms=structure.batch_norms)
-            return [ops.stack([n.moving_mean.value, n.moving_variance.value]) for n in layers]
+        def statistics(x: Any, weights: Weights) -> list[Tensor]:
+            state = forward(structure.model, x, weights, batch_norms=structure.batch_norms).state
+            return [ops.stack([state(n.moving_mean), state(n.moving_variance)]) for n in layers]
 
         most = max(MAX_ACTIVATIONS // structure.activation_size, MIN_EXAMPLES)
         examples = draft.sample.natural(min(self.num_examples, most)).examples

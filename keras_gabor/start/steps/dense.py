@@ -6,7 +6,7 @@ from typing import override
 import numpy as np
 
 from keras_gabor.checks import check_count, check_number
-from keras_gabor.likelihoods.tasks import Task
+from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.network.slots import Slot
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.draft import Draft, Stage, Step
@@ -29,6 +29,12 @@ class FitHiddenDense(Step):
         num_layers: How many layers to fit, counting back from the head.
         noise: The share of the other units' variance that is noise.
         num_examples: The most examples to fit to.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.FitHiddenDense(num_layers=1))
     """
 
     stage = Stage.LAST_HIDDEN
@@ -43,16 +49,22 @@ class FitHiddenDense(Step):
 
     @override
     def apply(self, draft: Draft) -> None:
-        chains = {task.index: self._chain(draft, task) for task in draft.tasks}
-        for slot in draft.structure.called if draft.tasks else ():
-            if tasks := [task for task in draft.tasks if slot in chains[task.index]]:
-                self._fit(draft, slot, tasks)
+        chains = {
+            likelihood.index: self._chain(draft, likelihood) for likelihood in draft.likelihoods
+        }
+        for slot in draft.structure.called if draft.likelihoods else ():
+            if likelihoods := [
+                likelihood for likelihood in draft.likelihoods if slot in chains[likelihood.index]
+            ]:
+                self._fit(draft, slot, likelihoods)
 
-    def _chain(self, draft: Draft, task: Task) -> list[Slot]:
+    def _chain(self, draft: Draft, likelihood: Likelihood) -> list[Slot]:
         """The fresh Dense layers that lead to a head one after another, and nowhere beside it."""
         chain: list[Slot] = []
-        slot = task.output.head
-        while slot in draft.priors and len(chain) < self.num_layers and not task.is_per_position:
+        slot = likelihood.output.head
+        while (
+            slot in draft.priors and len(chain) < self.num_layers and not likelihood.is_per_position
+        ):
             slot = draft.structure.dense_before(slot)
             if slot in draft.priors and slot not in draft.stems:
                 chain.append(slot)
@@ -65,17 +77,19 @@ class FitHiddenDense(Step):
         except NoSignal:
             return np.zeros((rows.features[0].size, 0), "float32")
 
-    def _fit(self, draft: Draft, slot: Slot, tasks: list[Task]) -> None:
+    def _fit(self, draft: Draft, slot: Slot, likelihoods: list[Likelihood]) -> None:
         assert draft.sample is not None
-        sample = head_sample(draft.sample, tasks[0], slot.fan_in, self.num_examples)
-        all_rows = collect_rows(draft, [Target(slot, task) for task in tasks], sample, exact=False)
+        sample = head_sample(draft.sample, likelihoods[0], slot.fan_in, self.num_examples)
+        all_rows = collect_rows(
+            draft, [Target(slot, likelihood) for likelihood in likelihoods], sample, exact=False
+        )
         features = all_rows[0].features[:NUM_SCALING_ROWS].reshape(-1, slot.fan_in).copy()
         mean = features.mean(axis=0)
         features -= mean
 
         def standardized(kernel: np.ndarray) -> np.ndarray:
-            deviations = (features @ kernel).std(axis=0)
-            return kernel[:, deviations > 0] / deviations[deviations > 0]
+            stddevs = (features @ kernel).std(axis=0)
+            return kernel[:, stddevs > 0] / stddevs[stddevs > 0]
 
         scores = standardized(np.hstack(list(map(self._scores, all_rows))))
         if not scores.size:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import override
 
+import keras
 import numpy as np
 
 from keras_gabor.checks import check_number
@@ -29,8 +30,14 @@ class DrawDepthwise(Step):
     """Draws depthwise kernels as Gabors whose envelopes widen with depth, as trained ones do.
 
     Args:
-        first_sigma: The envelope's deviation in the first such layer, in filter widths.
+        first_sigma: The envelope's standard deviation in the first such layer, in filter widths.
         last_sigma: That in the last.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.DrawDepthwise(last_sigma=0.3))
     """
 
     first_sigma: float = 0.15
@@ -70,6 +77,12 @@ class PassChannels(Step):
         share: The share of each filter's power that is on its own channel.
         bias: For a layer with an activation, as a multiple of the filter's norm. It keeps most
             values on the activation's linear side.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.PassChannels(share=0.5))
     """
 
     share: float = 0.9
@@ -91,6 +104,6 @@ class PassChannels(Step):
                 norm = np.sqrt(np.mean(np.sum(kernel**2, axis=0)))
                 passing = norm * np.eye(slot.fan_in)
                 draft.set_kernel(slot, self.share**0.5 * passing + (1 - self.share) ** 0.5 * kernel)
-                if slot.layer.activation.__name__ != "linear":
+                if slot.layer.activation is not keras.activations.linear:
                     draft.set_bias(slot, np.full(slot.fan_in, self.bias * norm))
                 draft.note(slot, "drawn", "passes its channels on")

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any, override
+from typing import override
 
 import numpy as np
+from keras import Layer
 
 from keras_gabor.checks import check_choice, check_count, invalid
-from keras_gabor.likelihoods.tasks import Task
+from keras_gabor.likelihoods.families import CATEGORICAL
+from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.network.initializers import has_default_start
 from keras_gabor.network.slots import Slot
 from keras_gabor.start.draft import Draft, Stage, Step
@@ -33,14 +35,14 @@ NUM_PER_POSITION_EXAMPLES = 256  # Each gives many rows.
 NUM_TEST_ROWS = 500
 
 
-def head_sample(sample: Sample, task: Task, num_features: int, most: int) -> Sample:
+def head_sample(sample: Sample, likelihood: Likelihood, num_features: int, most: int) -> Sample:
     """Return as many examples as a fit of this many features can use and afford."""
-    useful = max(MIN_EXAMPLES, EXAMPLES_PER_FEATURE * max(num_features, task.width))
+    useful = max(MIN_EXAMPLES, EXAMPLES_PER_FEATURE * max(num_features, likelihood.width))
     # The system is solved among the rows or among the features, whichever are fewer.
     solvable = max(math.sqrt(MAX_PRODUCTS / num_features), MAX_PRODUCTS / num_features**2)
     count = min(most, useful, int(solvable), MAX_FEATURE_VALUES // num_features)
-    if task.is_per_position:
-        positions = math.prod(task.output.shape[:-1])
+    if likelihood.is_per_position:
+        positions = math.prod(likelihood.output.shape[:-1])
         count = min(count, max(NUM_PER_POSITION_EXAMPLES, 16 * useful // positions))
     return sample.balanced(max(count, int(np.count_nonzero(sample.counts))))
 
@@ -53,6 +55,12 @@ class FitHead(Step):
         preset: `"default"` for `ridge`, or `"paper"` for the paper's class means.
         ridge: The solver.
         num_examples: The most examples to fit to.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.FitHead(num_examples=4000))
     """
 
     stage = Stage.HEAD
@@ -66,20 +74,21 @@ class FitHead(Step):
             raise invalid("ridge", "a `Ridge`", self.ridge)
         check_count("num_examples", self.num_examples)
 
-    def most_examples(self, task: Task) -> int:
+    def most_examples(self, likelihood: Likelihood) -> int:
         if self.preset == "paper":
-            return PAPER_EXAMPLES_PER_CLASS * max(task.width, 2)
+            return PAPER_EXAMPLES_PER_CLASS * max(likelihood.width, 2)
         return self.num_examples
 
     @override
     def apply(self, draft: Draft) -> None:
-        targets = [Target(t.output.head, t) for t in draft.tasks if t.output.head in draft.priors]
+        targets = [Target(each.output.head, each) for each in draft.likelihoods]
+        targets = [target for target in targets if target.slot in draft.priors]
         if not targets:
             return
         assert draft.sample is not None
-        most = self.most_examples(targets[0].task)
+        most = self.most_examples(targets[0].likelihood)
         samples = [
-            head_sample(draft.sample, t.task, t.slot.fan_in, most) for t in targets if t.slot
+            head_sample(draft.sample, t.likelihood, t.slot.fan_in, most) for t in targets if t.slot
         ]
         sample = min(samples, key=len)
         try:
@@ -91,27 +100,27 @@ class FitHead(Step):
         for target, rows in zip(targets, all_rows, strict=True):
             assert target.slot is not None
             try:
-                self._fit(draft, target.slot, target.task, rows)
+                self._fit(draft, target.slot, target.likelihood, rows)
             except NoSignal as error:
                 draft.note(target.slot, "drawn", f"the head was not fitted. {error}")
             else:
-                reason = f"the head, for {target.task}, on {len(sample):,} examples"
+                reason = f"the head, for {target.likelihood}, on {len(sample):,} examples"
                 draft.note(target.slot, "fitted", reason)
 
-    def _fit(self, draft: Draft, slot: Slot, task: Task, rows: Rows) -> None:
+    def _fit(self, draft: Draft, slot: Slot, likelihood: Likelihood, rows: Rows) -> None:
         if self.preset == "paper":
             draft.priors[slot] = paper_prior(rows)
             draft.set_kernel(slot, draft.priors[slot].sample(slot.shape, seed=draft.random))
             return
-        tail = task.output.tail
+        tail = likelihood.output.tail
         assert tail is not None
-        if not tail.keeps_order or task.output.pools_unevenly:
+        if not tail.keeps_order or likelihood.output.pools_unevenly:
             raise NoSignal("It is followed by more than a link, a scaling, a mean or a resizing.")
-        if task.output.has_skip:
-            if (tail.link, task.family) != ("linear", "regression"):
+        if likelihood.output.has_skip:
+            if tail.link != "linear" or not likelihood.is_regression:
                 raise NoSignal("The input also reaches the output by another path.")
             tail = dataclasses.replace(tail, offset=0 * tail.offset)  # The rows allow for it.
-        if tail.link == "other" and task.family == "regression":
+        if tail.link == "other" and likelihood.is_regression:
             rows = dataclasses.replace(rows, targets=tail.invert(rows.targets))
         test_features = rows.features[:NUM_TEST_ROWS].reshape(-1, slot.fan_in).copy()
         solution = self.ridge.solve(rows)
@@ -123,28 +132,27 @@ class FitHead(Step):
         if not rows.use_bias:
             own_bias = 0 if slot.layer.bias is None else draft.value(slot.layer.bias)
             solution = dataclasses.replace(solution, intercept=solution.intercept - own_bias)
-            solution = without_bias(solution, task.family)
+            solution = without_bias(solution, likelihood.family)
         solution = rounded(solution)
         if draft.is_constrained(slot.kernel):
-            solution = _within_constraint(draft, slot, task, solution, test_features)
+            solution = _within_constraint(draft, slot, likelihood, solution, test_features)
         draft.set_kernel(slot, solution.kernel)
         draft.set_bias(slot, solution.bias)
         bias = None if slot.layer.bias is None else draft.value(slot.layer.bias)
         draft.priors[slot] = prior_about(draft.kernel(slot), bias)
-        for layer in task.output.norms:
+        for layer in likelihood.output.norms:
             _pass_through(draft, layer)
 
 
 def _within_constraint(
-    draft: Draft, slot: Slot, task: Task, solution: Solution, features: np.ndarray
+    draft: Draft, slot: Slot, likelihood: Likelihood, solution: Solution, features: np.ndarray
 ) -> Solution:
     """Return the kernel that the constraint allows whose logits are most like the fitted ones."""
     features = features - solution.mean
-    is_softmax = task.family == "categorical"
+    is_softmax = likelihood.family is CATEGORICAL
 
     def logits(kernel: np.ndarray) -> np.ndarray:
-        values = features @ kernel
-        return values - is_softmax * values.mean(axis=1, keepdims=True)
+        return likelihood.family.centred(features @ kernel)
 
     wanted = logits(solution.kernel)
     # A softmax ignores what all classes share, so a kernel can be raised to zero at no cost.
@@ -155,24 +163,24 @@ def _within_constraint(
             proposal = (factor * (solution.kernel - floor)).reshape(slot.kernel.shape)
             kernel = draft.constrained(slot.kernel, proposal).reshape(solution.kernel.shape)
             found = logits(kernel)
-            slope = np.vdot(found, wanted) / (np.vdot(wanted, wanted) + 1e-30)
-            if task.family == "regression":
+            gain = np.vdot(found, wanted) / (np.vdot(wanted, wanted) + 1e-30)
+            if likelihood.is_regression:
                 error, intercept = np.mean((found - wanted) ** 2), solution.intercept
             else:  # Decisions matter more than confidence, which only breaks ties.
                 cosine = np.vdot(found, wanted) / (np.linalg.norm(found) * np.linalg.norm(wanted))
-                error = -np.nan_to_num(cosine) + 0.002 * abs(math.log(max(slope, 1e-9)))
-                intercept = slope * solution.intercept
+                error = -np.nan_to_num(cosine) + 0.002 * abs(math.log(max(gain, 1e-9)))
+                intercept = gain * solution.intercept
             options.append((error, Solution(kernel, solution.mean, intercept)))
     return min(options, key=lambda option: option[0])[1]
 
 
-def _pass_through(draft: Draft, layer: Any) -> None:
+def _pass_through(draft: Draft, layer: Layer) -> None:
     """Make a batch norm after the head give the head's logits back, in training too."""
-    if id(layer) not in draft.fresh:
+    if layer not in draft.fresh:
         return
-    SetBatchNorm().set(draft, [layer])
-    deviation = np.sqrt(draft.value(layer.moving_variance) + layer.epsilon)
-    for name, value in (("gamma", deviation), ("beta", draft.value(layer.moving_mean))):
+    SetBatchNorm().fit(draft, [layer])
+    stddev = np.sqrt(draft.value(layer.moving_variance) + layer.epsilon)
+    for name, value in (("gamma", stddev), ("beta", draft.value(layer.moving_mean))):
         weight = getattr(layer, name, None)
         if weight is not None and has_default_start(layer, weight):
             draft.assign(weight, value)

@@ -8,13 +8,13 @@ import scipy
 
 from keras_gabor.checks import check_count, check_number
 from keras_gabor.inputs.batches import Batch
-from keras_gabor.likelihoods.tasks import Task
+from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.network.patches import Patches, covariance
 from keras_gabor.network.slots import Slot
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.draft import Draft, Stage, Step
-from keras_gabor.start.passes import affordable, up_to
-from keras_gabor.start.steps.stem import output_deviation
+from keras_gabor.start.passes import activations, affordable
+from keras_gabor.start.steps.stem import output_stddev
 
 MAX_PATCH_SIZE = 1200  # The cost of the eigenvectors grows as its cube.
 MAX_PATCHES = 15_000
@@ -32,14 +32,14 @@ def discriminant_directions(total: np.ndarray, between: np.ndarray, count: int) 
     return vectors / np.linalg.norm(vectors, axis=0)
 
 
-def _target_columns(task: Task, batch: Batch) -> np.ndarray:
+def _target_columns(likelihood: Likelihood, batch: Batch) -> np.ndarray:
     """Return each example's targets as a row. Those of many positions are averaged."""
-    targets, weights = task.read(batch)
-    columns = np.arange(min(task.width, MAX_TARGETS))
-    if task.is_sparse:
-        targets = targets[..., None] % MAX_TARGETS == columns
+    targets, weights = likelihood.read(batch)
+    columns = np.arange(min(likelihood.width, MAX_TARGETS))
+    if targets.shape[-1] != likelihood.width:
+        targets = targets % MAX_TARGETS == columns
     else:
-        targets = targets @ (np.arange(task.width)[:, None] % MAX_TARGETS == columns)
+        targets = targets @ (np.arange(likelihood.width)[:, None] % MAX_TARGETS == columns)
     return (targets * (weights > 0)[..., None]).reshape(len(batch), -1, len(columns)).mean(axis=1)
 
 
@@ -56,6 +56,12 @@ class FitHiddenFilters(Step):
             could stay tied under a symmetric activation.
         normalized_gain: As in `CalibrateStem`.
         num_examples: The most examples to measure.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.FitHiddenFilters(num_layers=1))
     """
 
     stage = Stage.HIDDEN
@@ -72,9 +78,9 @@ class FitHiddenFilters(Step):
 
     @override
     def apply(self, draft: Draft) -> None:
-        if not draft.tasks:
+        if not draft.likelihoods:
             return
-        others = [*draft.stems, *(task.output.head for task in draft.tasks)]
+        others = [*draft.stems, *(likelihood.output.head for likelihood in draft.likelihoods)]
         hidden = [s for s in draft.structure.called if s in draft.priors and s not in others]
         for slot in [slot for slot in hidden if slot.num_pixels > 1][: self.num_layers]:
             if slot.is_plain and slot.fan_in <= MAX_PATCH_SIZE:
@@ -87,15 +93,16 @@ class FitHiddenFilters(Step):
         patches, seen = [], []
         products: Any = 0.0
         sums: Any = None
-        for rows, batch, maps, _ in up_to(draft, slot, examples):
-            share = MAX_PATCHES * len(rows) // len(examples) + 1
+        for found in activations(draft, slot, examples):
+            batch, maps = found.batch, found.inputs
+            share = MAX_PATCHES * len(batch) // len(examples) + 1
             patches.append(Patches(slot.layer, maps).sample(share, draft.random))
             # The model may have folded another axis into the batch.
-            maps = maps.reshape(len(rows), -1, *maps.shape[1:]).mean(axis=1)
+            maps = maps.reshape(len(batch), -1, *maps.shape[1:]).mean(axis=1)
             if sums is None:
                 sums = np.zeros_like(maps[0])
             if maps.shape[1:] == sums.shape:
-                seen.append(_target_columns(draft.tasks[0], batch).astype("float32"))
+                seen.append(_target_columns(draft.likelihoods[0], batch).astype("float32"))
                 products += np.tensordot(seen[-1], maps, (0, 0))
                 sums += maps.sum(axis=0)
         targets = np.concatenate(seen)
@@ -128,9 +135,9 @@ class FitHiddenFilters(Step):
         kernel[:, : chosen.shape[1]] *= self.noise
         kernel[:, : chosen.shape[1]] += chosen / np.sqrt(np.mean(chosen**2))
 
-        deviation = np.sqrt(np.sum(kernel * (total @ kernel), axis=0).mean())
-        wanted = output_deviation(draft, slot, np.sqrt(np.diag(total).mean()), self.normalized_gain)
-        draft.set_kernel(slot, kernel * wanted / deviation)
+        stddev = np.sqrt(np.sum(kernel * (total @ kernel), axis=0).mean())
+        wanted = output_stddev(draft, slot, np.sqrt(np.diag(total).mean()), self.normalized_gain)
+        draft.set_kernel(slot, kernel * wanted / stddev)
         kernel = draft.kernel(slot)
         is_centred = np.arange(count) >= num_passed
         draft.set_bias(slot, -patches.mean(axis=0) @ kernel * is_centred)

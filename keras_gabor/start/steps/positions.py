@@ -2,23 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any, override
+from typing import override
 
 import numpy as np
+from keras import Layer, Variable
 
 from keras_gabor.backend import Shape
 from keras_gabor.checks import check_number
-from keras_gabor.network.freshness import is_unlike
 from keras_gabor.network.initializers import WhiteNoise, initializer_of, white_noise
 from keras_gabor.network.kinds import is_channels_first, kind_of
+from keras_gabor.network.signs import UNLIKE_NOISE, z_score
 from keras_gabor.network.slots import Slot, own_weights
 from keras_gabor.priors.positions import PositionPrior
 from keras_gabor.start.draft import Draft, Step
-from keras_gabor.start.passes import up_to
+from keras_gabor.start.passes import activations
 
 MAX_EXTRA_TOKENS = 8  # A class token, and perhaps a few registers.
 NUM_EXAMPLES = 32
-UNMEASURED_DEVIATION = 0.5  # Between that of a stem on standardized pixels and on those in [0, 1].
+UNMEASURED_STDDEV = 0.5  # Between that of a stem on standardized pixels and on those in [0, 1].
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,13 @@ class DrawPositions(Step):
     wide as the stem's output for each of the stem's positions.
 
     Args:
-        amplitude: As a multiple of the deviation of the stem's output.
+        amplitude: As a multiple of the standard deviation of the stem's output.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.DrawPositions(amplitude=0.5))
     """
 
     amplitude: float = 1.0
@@ -39,27 +46,27 @@ class DrawPositions(Step):
 
     @override
     def apply(self, draft: Draft) -> None:
-        layers = [layer for layer in draft.kernels.layers.values() if id(layer) in draft.fresh]
+        layers = [layer for layer in draft.structure.layers.values() if layer in draft.fresh]
         holders = [layer for layer in layers if kind_of(layer).name in ("embedding", "other")]
         for stem in (stem for stem in draft.stems if stem.is_direct):
             grid = _grid(draft, stem)
             for layer in holders:
                 for weight in own_weights(layer):
                     if _is_table(draft, layer, weight, grid, stem.shape[-1]):
-                        prior = PositionPrior(grid, self.amplitude * _deviation(draft, stem))
+                        prior = PositionPrior(grid, self.amplitude * _stddev(draft, stem))
                         draft.assign(weight, prior.sample(weight.shape, seed=draft.random))
                         draft.note(layer, "drawn", f"positions on a grid of {grid}")
 
 
 def _grid(draft: Draft, stem: Slot) -> Shape:
-    shape = draft.structure.tracer.output_shapes[id(stem.layer)]
+    shape = draft.structure.tracer.output_shapes[stem.layer]
     grid = shape[2:] if is_channels_first(stem.layer) else shape[1:-1]
     side = math.isqrt(math.prod(grid))
     # A Dense stem gets an image's patches in one row.
     return (side, side) if stem.kind.name == "dense" and grid == (side * side,) else grid
 
 
-def _is_table(draft: Draft, layer: Any, weight: Any, grid: Shape, width: int) -> bool:
+def _is_table(draft: Draft, layer: Layer, weight: Variable, grid: Shape, width: int) -> bool:
     shape = tuple(weight.shape)
     if len(shape) < 2 or shape[-1] != width or math.prod(grid) < 4 or not weight.trainable:
         return False
@@ -69,11 +76,13 @@ def _is_table(draft: Draft, layer: Any, weight: Any, grid: Shape, width: int) ->
         return kind_of(layer).name == "embedding" and white_noise(initializer, shape) is not None
     values = draft.value(weight).reshape(-1, width)
     is_kernel = weight.name == "kernel"
-    return not is_kernel and values.std() > 0 and not is_unlike(WhiteNoise(values.std()), values)
+    if is_kernel or not values.std():
+        return False
+    return z_score(WhiteNoise(values.std()), values) < UNLIKE_NOISE
 
 
-def _deviation(draft: Draft, stem: Slot) -> float:
+def _stddev(draft: Draft, stem: Slot) -> float:
     if draft.sample is None:
-        return UNMEASURED_DEVIATION
-    batches = up_to(draft, stem, draft.sample.natural(NUM_EXAMPLES).examples, respond=True)
-    return float(np.mean([np.std(outputs) for *_, outputs in batches]))  # type: ignore[arg-type]
+        return UNMEASURED_STDDEV
+    batches = activations(draft, stem, draft.sample.natural(NUM_EXAMPLES).examples)
+    return float(np.mean([seen.responses.std() for seen in batches]))

@@ -10,17 +10,17 @@ from keras_gabor.network.patches import covariance
 from keras_gabor.network.slots import Slot
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.start.draft import Draft, Stage, Step
-from keras_gabor.start.passes import affordable, up_to
+from keras_gabor.start.passes import activations, affordable
 
 PLENTY = 8000  # Examples. On fewer, the features are made smaller, down to the next constant.
-MIN_DEVIATION = 0.4
+MIN_STDDEV = 0.4
 MAX_RESPONSES = 50_000
 MAX_RESPONSE_VALUES = 2**23
 
 
 @dataclasses.dataclass(frozen=True)
 class CalibrateStem(Step):
-    """Gives the outputs of the stem's filters a mean of zero and one deviation.
+    """Gives the outputs of the stem's filters a mean of zero and one standard deviation.
 
     Args:
         decorrelate: Whether to also mix the filters, as little as will make their outputs differ.
@@ -29,6 +29,12 @@ class CalibrateStem(Step):
         normalized_gain: How many times larger the filters are where batch norm follows. That
             changes no output, but they then learn more slowly, and so outlast the first steps.
         num_examples: The most examples to measure.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> plan = kg.Plan.from_preset().with_steps(kg.steps.CalibrateStem(decorrelate=False))
     """
 
     stage = Stage.STEM
@@ -50,35 +56,34 @@ class CalibrateStem(Step):
                 self._calibrate(draft, slot)
 
     def _responses(self, draft: Draft, slot: Slot) -> tuple[np.ndarray, float]:
-        """Return rows of the filters' outputs without the bias, and the input's deviation."""
+        """Return rows of the filters' outputs without the bias, and the input's stddev."""
         assert draft.sample is not None
         examples = draft.sample.natural(affordable(draft, slot, self.num_examples)).examples
         budget = min(MAX_RESPONSES, MAX_RESPONSE_VALUES // slot.shape[-1])
-        parts, deviations = [], []
-        for rows, _, inputs, outputs in up_to(draft, slot, examples, respond=True):
-            assert outputs is not None
-            outputs = outputs.reshape(-1, outputs.shape[-1])
-            count = min(budget * len(rows) // len(examples) + 1, len(outputs))
+        parts, stddevs = [], []
+        for seen in activations(draft, slot, examples):
+            outputs = seen.responses.reshape(-1, slot.shape[-1])
+            count = min(budget * len(seen.batch) // len(examples) + 1, len(outputs))
             parts.append(outputs[draft.random.choice(len(outputs), count, replace=False)])
-            deviations.append(inputs.std())
+            stddevs.append(seen.inputs.std())
         bias = getattr(slot.layer, "bias", None)
         responses = np.concatenate(parts) - (0 if bias is None else draft.value(bias))
-        return responses, float(np.mean(deviations))
+        return responses, float(np.mean(stddevs))
 
     def _calibrate(self, draft: Draft, slot: Slot) -> None:
         assert draft.sample is not None
         kernel = draft.kernel(slot)
-        responses, input_deviation = self._responses(draft, slot)
+        responses, input_stddev = self._responses(draft, slot)
         norms = np.linalg.norm(kernel, axis=0) + 1e-20
-        deviations = responses.std(axis=0, dtype="float64") / norms
-        if not deviations.max() > 1e-6 * np.abs(responses / norms).max():
+        stddevs = responses.std(axis=0, dtype="float64") / norms
+        if not stddevs.max() > 1e-6 * np.abs(responses / norms).max():
             raise ValueError(f"The input of {slot.name!r} is the same everywhere. Check `x`.")
         # The floor spares a colour filter on grey images from amplifying rounding errors.
-        gains = 1 / norms / np.maximum(deviations, 0.1 * np.sqrt(np.mean(deviations**2)))
+        gains = 1 / norms / np.maximum(stddevs, 0.1 * np.sqrt(np.mean(stddevs**2)))
         mixing = np.diag(gains)
         if self.decorrelate and slot.is_plain:
             mixing = mixing @ self._whitening(covariance(responses * gains.astype("float32")))
-        mixing *= output_deviation(draft, slot, input_deviation, self.normalized_gain)
+        mixing *= output_stddev(draft, slot, input_stddev, self.normalized_gain)
         draft.set_kernel(slot, kernel @ mixing)
         means = responses.mean(axis=0, dtype="float64") @ mixing
         if draft.is_constrained(slot.kernel):
@@ -98,12 +103,12 @@ class CalibrateStem(Step):
         return mixing / np.sqrt(np.maximum(variances, 0.1 * variances.mean()))
 
 
-def output_deviation(draft: Draft, slot: Slot, input_deviation: float, gain: float) -> float:
-    """The deviation that a fitted convolution's outputs should have."""
+def output_stddev(draft: Draft, slot: Slot, input_stddev: float, gain: float) -> float:
+    """The standard deviation that a fitted convolution's outputs should have."""
     assert draft.sample is not None
     # Tiny weights would not survive the optimizer's first steps, so raw pixels stay large.
-    deviation = max(1.0, input_deviation)
-    if draft.tasks:
+    stddev = max(1.0, input_stddev)
+    if draft.likelihoods:
         # Small features make a large head, which an optimizer's fixed steps overfit more slowly.
-        deviation *= np.clip(np.sqrt(draft.sample.counts.sum() / PLENTY), MIN_DEVIATION, 1)
-    return float(deviation * (gain if draft.structure.is_normalized(slot) else 1))
+        stddev *= np.clip(np.sqrt(draft.sample.counts.sum() / PLENTY), MIN_STDDEV, 1)
+    return float(stddev * (gain if draft.structure.normalized([slot]) else 1))

@@ -1,16 +1,24 @@
-"""The link and the loss of each task. They are all that the head's solver knows of a task."""
+"""The closed forms: a softmax or a sigmoid with its cross-entropy, and a squared error."""
 
 import abc
-from typing import override
+from typing import ClassVar, override
 
 import numpy as np
 import scipy
 
 
-class Link(abc.ABC):
-    """Relates logits to targets, both of shape `(rows, outputs)`."""
+class Family(abc.ABC):
+    """Relates logits to targets. Both have their channels last.
 
-    negligible = 0.01  # A gain in loss that is too small to act on.
+    Attributes:
+        name: The name by which a user chooses it.
+        noun: What a channel of the output is.
+        negligible: A gain in loss that is too small to act on.
+    """
+
+    name: ClassVar[str]
+    noun: ClassVar[str]
+    negligible = 0.01
 
     @abc.abstractmethod
     def mean(self, logits: np.ndarray) -> np.ndarray:
@@ -28,9 +36,13 @@ class Link(abc.ABC):
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
         """Move targets towards chance by Laplace's rule, so that their logits are finite."""
 
-    def slopes(self, means: np.ndarray) -> np.ndarray:
+    def gains(self, means: np.ndarray) -> np.ndarray:
         """How fast each logit changes with its mean, up to a factor that all share."""
         return np.ones_like(means)
+
+    def centred(self, logits: np.ndarray) -> np.ndarray:
+        """Remove from the logits whatever has no effect on the mean."""
+        return logits
 
 
 def _unseen(shares: np.ndarray, count: int) -> float:
@@ -38,7 +50,9 @@ def _unseen(shares: np.ndarray, count: int) -> float:
     return 0.5 * float(shares.min(where=shares > 0, initial=1 / count))
 
 
-class Softmax(Link):
+class Categorical(Family):
+    name, noun = "categorical", "class"
+
     @override
     def mean(self, logits: np.ndarray) -> np.ndarray:
         return scipy.special.softmax(logits, axis=-1)
@@ -49,15 +63,22 @@ class Softmax(Link):
 
     @override
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
-        logs = np.log(np.where(means > 0, means, _unseen(means, count)))
-        return logs - logs.mean()
+        return self.centred(np.log(np.where(means > 0, means, _unseen(means, count))))
 
     @override
     def smoothed(self, targets: np.ndarray, count: float) -> np.ndarray:
         return targets + (1 / targets.shape[-1] - targets) / (count + 2)
 
+    @override
+    def centred(self, logits: np.ndarray) -> np.ndarray:
+        return logits - logits.mean(axis=-1, keepdims=True)
 
-class Sigmoid(Link):
+
+class Bernoulli(Family):
+    """Each channel is a label of its own."""
+
+    name, noun = "bernoulli", "yes-or-no label"
+
     @override
     def mean(self, logits: np.ndarray) -> np.ndarray:
         return scipy.special.expit(logits)
@@ -76,12 +97,13 @@ class Sigmoid(Link):
         return targets + (0.5 - targets) / (count + 2)
 
     @override
-    def slopes(self, means: np.ndarray) -> np.ndarray:
-        # Rare labels would otherwise get slopes so steep that one example could swing them.
+    def gains(self, means: np.ndarray) -> np.ndarray:
+        # Rare labels would otherwise get gains so high that one example could swing them.
         return 0.25 / np.maximum(means * (1 - means), 0.02)
 
 
-class Identity(Link):
+class Gaussian(Family):
+    name, noun = "gaussian", "value"
     negligible = 0.0  # A squared error can be tiny, and still fall a hundredfold.
 
     @override
@@ -101,4 +123,6 @@ class Identity(Link):
         return targets
 
 
-LINKS = {"categorical": Softmax(), "binary": Sigmoid(), "regression": Identity()}
+CATEGORICAL, BERNOULLI, GAUSSIAN = Categorical(), Bernoulli(), Gaussian()
+FAMILIES = {family.name: family for family in (CATEGORICAL, BERNOULLI, GAUSSIAN)}
+BY_LINK: dict[str, Family] = {"softmax": CATEGORICAL, "sigmoid": BERNOULLI}
