@@ -98,7 +98,7 @@ class Objective:
             names = [output.name for output in self.outputs]
             raise ValueError(
                 f"Keras cannot match `y`, `sample_weight` and the loss to the outputs {names}. "
-                "Pass them as `fit` takes them: in a list in that order, or in a dict by those "
+                "Pass them as `fit` takes them: as a list in that order, or as a dict by those "
                 f"names. Keras says: {error}"
             ) from error
         terms: dict[int, Term] = {}

@@ -96,24 +96,24 @@ class Flow(Kernels):
         return not all(map(same, before, [*noisy.inputs.values(), *noisy.outputs]))
 
     @functools.cached_property
-    def _without_batch_norms(self) -> Trace:
-        return self.tracer(silenced=self.batch_norms)
+    def _normalizing(self) -> Trace:
+        return self.tracer(normalizing=self.batch_norms)
 
-    def _escapes_batch_norm(self, slots: Sequence[Slot]) -> bool:
-        changed = self.tracer([slot.caller for slot in slots], silenced=self.batch_norms)
-        traces = self._without_batch_norms, changed
+    def _scale_matters(self, slots: Sequence[Slot]) -> bool:
+        scaled = self.tracer(scaled=[slot.caller for slot in slots], normalizing=self.batch_norms)
+        traces = self._normalizing, scaled
         keys = set(self.trace.inputs) - set(self.batch_norms)
         before, after = ([*(trace.inputs[key] for key in keys), *trace.outputs] for trace in traces)
         return not all(map(same, before, after))
 
     def normalized(self, slots: Collection[Slot]) -> set[Slot]:
-        """The slots of which all the output goes through batch norm, which hides their scale."""
+        """The slots whose scale has no effect, since batch norm divides it out."""
         if not self.batch_norms:
             return set()
         order = list(self.trace.inputs)
         last_norm = max(map(order.index, self.batch_norms))
         suspects = [s for s in self.called if s in slots and s.caller in order[:last_norm]]
-        return set(suspects).difference(culprits(suspects, self._escapes_batch_norm))
+        return set(suspects).difference(culprits(suspects, self._scale_matters))
 
     def unflattened(self, slot: Slot | None, size: int) -> Shape:
         """The shape of a layer's `size` inputs, or else the model's outputs, before Flatten."""

@@ -5,6 +5,7 @@ Keras has no flag for it, so each weight is compared with what its initializer w
 
 import enum
 import functools
+import itertools
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -130,7 +131,7 @@ def layer_states(flow: Flow) -> dict[Layer, State]:
     was_built_here = any(Sign.DRAW in found for found in signs.values())
     stepped = has_stepped(flow.model)
     states = dict.fromkeys(layers, State.STARTED)
-    for layer, following in zip(layers, [*layers[1:], None], strict=True):
+    for layer, following in itertools.pairwise([*layers, None]):
         if layer not in signs:
             continue
         # A normalization trains along with the kernel before it.

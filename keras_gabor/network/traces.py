@@ -5,6 +5,7 @@ whatever else changes depends on that layer, with no other kernel in between.
 """
 
 import dataclasses
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,8 +17,10 @@ from keras import Layer, ops, tree
 
 from keras_gabor.backend import Shape, Tensor, dtype_of, eager, to_numpy
 from keras_gabor.network.forward import forward
-from keras_gabor.network.hooks import leaves
+from keras_gabor.network.hooks import Hook, leaves
 from keras_gabor.network.kinds import is_channels_first, kind_of
+
+EXACT_FACTORS = (2, 4, 8, 16, 32)  # Multiplying by these rounds nothing, even in 16 bits.
 
 
 @dataclasses.dataclass
@@ -74,6 +77,14 @@ def _has_kernel(layer: Layer) -> bool:
     return kind_of(layer).is_loop or any(name in dir(layer) for name in names)
 
 
+def _pass_on(layer: Layer, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
+    return inputs
+
+
+def _normalize(layer: Layer, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
+    return ops.divide_no_nan(inputs, ops.max(ops.abs(inputs)))
+
+
 class Tracer:
     """Makes traces of one model on one example."""
 
@@ -91,7 +102,8 @@ class Tracer:
         given: Mapping[Layer, np.ndarray] | None = None,
         *,
         skipped: Iterable[Layer] = (),
-        silenced: Iterable[Layer] = (),
+        scaled: Iterable[Layer] = (),
+        normalizing: Iterable[Layer] = (),
         training: bool = False,
         example: Any = None,
     ) -> Trace:
@@ -101,12 +113,13 @@ class Tracer:
             changed: The layers that output other noise.
             given: Values in place of some layers' noise: one for each channel, or all of them.
             skipped: Layers that should pass their inputs on.
-            silenced: Layers that should output zeros.
+            scaled: The layers whose noise is multiplied, each by a power of 2 of its own.
+            normalizing: Layers that should divide their inputs by the largest of them.
             training: Whether to run as in training, but for batch norm.
             example: Another input of the same shape, in place of the tracer's own.
         """
         trace, changed, given = Trace(), set(changed), given or {}
-
+        factors = dict(zip(scaled, itertools.cycle(EXACT_FACTORS)))
         example = self._example if example is None else example
 
         def stand_in(layer: Layer, output: Tensor) -> Tensor:
@@ -121,6 +134,7 @@ class Tracer:
                 seed = (list(trace.inputs).index(layer), layer in changed)
                 # Mostly positive, so that it passes through a ReLU.
                 values = 4 * np.random.default_rng(seed).random(shape, "float32") - 1
+                values *= factors.get(layer, 1)
             tensor = ops.cast(ops.convert_to_tensor(np.array(values, "float32")), dtype_of(output))
             return (getattr(layer, "activation", None) or keras.activations.linear)(tensor)
 
@@ -151,8 +165,8 @@ class Tracer:
             trace.sizes_before.setdefault(layer, trace.size)
             return outputs
 
-        hooks = [(layer, lambda layer, call, inputs, **kwargs: inputs) for layer in skipped]
-        hooks += [(layer, lambda layer, call, inputs, **kwargs: 0 * inputs) for layer in silenced]
+        hooks: list[tuple[Layer, Hook]] = [(layer, _pass_on) for layer in skipped]
+        hooks += [(layer, _normalize) for layer in normalizing]
         hooks += [(layer, hook) for layer in self._leaves]
         result = eager(forward)(self._model, example, hooks=hooks, noise=training)
         if self._leaves and not trace.input_shapes:
