@@ -44,6 +44,11 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
 
 
+def copy_path(source: keras.Variable, target: keras.Variable) -> None:
+    """Give a variable another's path, by which some optimizers choose how to treat it."""
+    target._path = source.path
+
+
 def loss_arguments(model: keras.Model) -> tuple[Any, Any]:
     """The `loss` and `loss_weights` that a model was compiled with, or else two Nones."""
     loss = getattr(model, "_compile_loss", None)

@@ -58,11 +58,16 @@ def hooked(hooks: Hooks) -> Iterator[None]:
         yield
 
 
-def call_altered(layer: keras.Layer, changes: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """Run a layer's own `call` as if some of its attributes had other values."""
+def altered(layer: keras.Layer, changes: Mapping[str, Any]) -> keras.Layer:
+    """Return a shallow copy of a layer, in which some attributes have other values."""
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), **changes)
-    return type(layer).call(twin, *args, **kwargs)
+    return twin
+
+
+def call_altered(layer: keras.Layer, changes: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a layer's own `call` as if some of its attributes had other values."""
+    return type(layer).call(altered(layer, changes), *args, **kwargs)
 
 
 def channels_last(layer: keras.Layer, tensor: Tensor) -> Tensor:
