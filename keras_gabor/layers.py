@@ -16,7 +16,7 @@ from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.seeds import default_seed, make_generator
 
 KERNEL_ARGUMENTS = ("kernel_initializer", "kernel_constraint", "lora_rank", "lora_alpha")
-FORMAT_1_PACE = 10.0  # In format 1, a weight is its free parameter over this.
+FORMAT_1_SCALE = 10.0  # In format 1, a weight is its free parameter over this.
 # The rest of a filter bank's settings: equal norms, and any band may contrast the channels.
 BANK_PRIOR = GaborPrior(falloff=0, colour=GaborColour(wavelength=0))
 
@@ -24,9 +24,9 @@ BANK_PRIOR = GaborPrior(falloff=0, colour=GaborColour(wavelength=0))
 class _GaborConv(keras.layers.Layer):
     """All that the three Gabor layers do. Each mixes it into Keras's convolution of its rank.
 
-    A free parameter is `origin + pace * weight`, and only the weight trains. The pace evens out
-    the parameters' effects. The weight starts at zero, so weight decay pulls a filter towards its
-    start, and not all filters towards one shape.
+    A free parameter is `origin + step_size * weight`, and only the weight trains. The step size
+    evens out the parameters' effects. The weight starts at zero, so weight decay pulls a filter
+    towards its start, and not all filters towards one shape.
     """
 
     _plain_class: Any
@@ -74,7 +74,7 @@ class _GaborConv(keras.layers.Layer):
 
         start = coordinates.to_free(self._sampler, self._start())
         if self._weight_format == 1:
-            weights = {name: value / FORMAT_1_PACE for name, value in start.items()}
+            weights = {name: value / FORMAT_1_SCALE for name, value in start.items()}
         else:
             weights = {name: np.zeros_like(value) for name, value in start.items()}
         self._moves = self._add_weights("", weights, trainable=True)
@@ -88,9 +88,10 @@ class _GaborConv(keras.layers.Layer):
                 constraint=self.bias_constraint,
             )
         if self._weight_format == 2:
-            paces = coordinates.paces(self._sampler, start)
+            step_sizes = coordinates.step_sizes(self._sampler, start)
             self._origins = self._add_weights("_origin", start, trainable=False)
-            self._paces = self._add_weights("_pace", paces, trainable=False)
+            # Saved files hold this suffix.
+            self._step_sizes = self._add_weights("_pace", step_sizes, trainable=False)
 
     def _start(self) -> dict[str, np.ndarray]:
         """The parameters of the prior's draw."""
@@ -119,16 +120,16 @@ class _GaborConv(keras.layers.Layer):
         if not self.built:
             raise AttributeError("Build the layer before reading its kernel or its latents.")
         if self._weight_format == 1:
-            free = {name: FORMAT_1_PACE * weight for name, weight in self._moves.items()}
+            free = {name: FORMAT_1_SCALE * weight for name, weight in self._moves.items()}
         else:
             free = {
-                name: self._origins[name] + self._paces[name] * weight
+                name: self._origins[name] + self._step_sizes[name] * weight
                 for name, weight in self._moves.items()
             }
         return coordinates.from_free(ops, self._sampler, free)
 
     def _render(self) -> Tensor:
-        latents = self.latents
+        latents = self.latents  # First, since it explains an unbuilt layer.
         return ops.reshape(coordinates.render(ops, self._sampler, latents), self._kernel_shape)
 
     @property
@@ -168,12 +169,12 @@ class _GaborConv(keras.layers.Layer):
     def _load_format_1(self, store: Any) -> None:
         """Make the saved parameters the origins, as when `load_weights` reads an older file."""
         saved = [np.asarray(store[str(i)], "float64") for i in range(len(store.keys()))]
-        free = {name: FORMAT_1_PACE * saved[i] for i, name in enumerate(sorted(self._moves))}
+        free = {name: FORMAT_1_SCALE * saved[i] for i, name in enumerate(sorted(self._moves))}
         for name, value in free.items():
             self._origins[name].assign(value)
             self._moves[name].assign(np.zeros_like(value))
-        for name, pace in coordinates.paces(self._sampler, free).items():
-            self._paces[name].assign(pace)
+        for name, step_size in coordinates.step_sizes(self._sampler, free).items():
+            self._step_sizes[name].assign(step_size)
         if self.bias is not None:
             self.bias.assign(saved[-1])
 

@@ -77,12 +77,14 @@ def read_folders(root: Path, shape: Shape | None, sample_rate: int | None) -> Da
     dtype = np.result_type("uint8", *{x.dtype for x, _, _ in read})
     arrays = []
     for index, split in enumerate(splits):
-        y = np.array([label for _, place, label in read if place == index])
+        y = np.array([label for _, split_index, label in read if split_index == index])
         if len(set(y)) < len(split.children):
             raise ValueError(
                 f"A class in {split.name!r} holds no readable file. These cannot be read: "
                 f"{listed(damaged)}."
             )
-        arrays.append((np.stack([x for x, place, _ in read if place == index], dtype=dtype), y))
+        arrays.append(
+            (np.stack([x for x, split_index, _ in read if split_index == index], dtype=dtype), y)
+        )
     split_names = [f"the folder {split.name!r}" for split in splits]
     return Dataset(arrays, split_names, dict(enumerate(names)), full_range, notes, stored_range)

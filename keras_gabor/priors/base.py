@@ -2,7 +2,10 @@
 
 import abc
 import dataclasses
-from typing import Any, Self
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self, override
 
 import keras
 import numpy as np
@@ -13,7 +16,29 @@ from keras_gabor.priors.configs import encode
 from keras_gabor.priors.distributions.sources import Origin, is_source
 from keras_gabor.seeds import Seed, make_generator
 
+if TYPE_CHECKING:
+    from keras_gabor.priors.marginal import TensorRandom
+
+type Random = np.random.Generator | TensorRandom
+
 register = keras.saving.register_keras_serializable(package="keras_gabor")
+
+
+def per_shape[Owner, Result](
+    method: Callable[[Owner, Shape], Result],
+) -> Callable[[Owner, Shape], Result]:
+    """Make a prior's method check its shape, and keep its result for as long as the prior lives."""
+
+    @functools.wraps(method)
+    def cached(self: Owner, shape: Shape) -> Result:
+        shape = check_shape(shape)
+        results = vars(self).setdefault("_per_shape", {})
+        key = (method.__name__, shape)
+        if key not in results:
+            results[key] = method(self, shape)
+        return results[key]
+
+    return cached
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,7 +50,7 @@ class Prior(abc.ABC):
     """
 
     @abc.abstractmethod
-    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+    def draw(self, shape: Shape, random: Random, xp: ModuleType) -> Tensor:
         """Draw from the density, with the array namespace `xp` (NumPy or `keras.ops`).
 
         `random` has `random`, `standard_normal`, `standard_t` and `laplace`, as a NumPy
@@ -73,6 +98,10 @@ class Prior(abc.ABC):
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some settings changed."""
         return dataclasses.replace(self, **changes)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_per_shape"}
 
     def get_config(self) -> dict[str, Any]:
         return encode(self)

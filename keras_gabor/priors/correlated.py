@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any, override
+from types import ModuleType
+from typing import override
 
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.backend import Shape, Tensor
 from keras_gabor.checks import check_number
-from keras_gabor.priors.base import Prior, register
+from keras_gabor.priors.base import Prior, Random, per_shape, register
 from keras_gabor.priors.configs import settle
 from keras_gabor.priors.spatial import correlation_factor, split_shape
+from keras_gabor.priors.tensors import constant
 
 
 @register
@@ -44,23 +46,29 @@ class CorrelatedPrior(Prior):
         )
 
     def _factors(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-        factor, inverse = correlation_factor(split_shape(shape, "CorrelatedPrior")[0], self.length)
-        deviation = math.sqrt(self.scale / math.prod(shape[:-1]))
-        return factor * deviation, inverse / deviation
+        """The Cholesky factor of a slice's covariance, and its inverse."""
+        size, _, _ = split_shape(shape, "CorrelatedPrior")
+        factor, inverse = correlation_factor(size, self.length)
+        stddev = math.sqrt(self.scale / math.prod(shape[:-1]))
+        return factor * stddev, inverse / stddev
+
+    @per_shape
+    def _whitener(self, shape: Shape) -> np.ndarray:
+        return self._factors(shape)[1]
 
     @override
-    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+    def draw(self, shape: Shape, random: Random, xp: ModuleType) -> Tensor:
         factor = xp.array(self._factors(shape)[0], "float32")
         noise = random.standard_normal((factor.shape[0], shape[-2] * shape[-1]), dtype="float32")
         return xp.reshape(xp.matmul(factor, noise), shape)
 
     @override
     def energy(self, kernel: Tensor) -> Tensor:
-        inverse = self._factors(tuple(kernel.shape))[1]
-        slices = ops.reshape(kernel, (len(inverse), -1))
-        return 0.5 * ops.sum(ops.square(ops.matmul(ops.array(inverse, dtype_of(kernel)), slices)))
+        whitener = constant(ops, self._whitener(tuple(kernel.shape)), kernel)
+        slices = ops.reshape(kernel, (whitener.shape[0], -1))
+        return 0.5 * ops.sum(ops.square(ops.matmul(whitener, slices)))
 
     @override
     def log_peak(self, shape: Shape) -> float:
-        deviations = np.diag(self._factors(shape)[0])
-        return -shape[-2] * shape[-1] * float(np.log(deviations * math.sqrt(2 * math.pi)).sum())
+        stddevs = np.diag(self._factors(shape)[0])
+        return -shape[-2] * shape[-1] * float(np.log(stddevs * math.sqrt(2 * math.pi)).sum())

@@ -5,19 +5,19 @@ import math
 from typing import Any, override
 
 import numpy as np
-from keras import ops
 
-from keras_gabor.backend import Shape, Tensor, dtype_of
-from keras_gabor.checks import check_choice, check_number, check_shape, invalid
+from keras_gabor.backend import Shape
+from keras_gabor.checks import check_choice, check_number, invalid
 from keras_gabor.priors.arrays import as_array
-from keras_gabor.priors.base import Prior, register
+from keras_gabor.priors.base import per_shape, register
 from keras_gabor.priors.configs import settle
+from keras_gabor.priors.normal import NormalPrior
 from keras_gabor.seeds import Seed, make_generator
 
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FeatureSpecificPrior(Prior):
+class FeatureSpecificPrior(NormalPrior):
     """A Gaussian over a model's last layer, centred on what each feature says of each target.
 
     Build one with `from_features`. It holds statistics, never examples. A shape of rank 1 refers
@@ -96,42 +96,29 @@ class FeatureSpecificPrior(Prior):
         options = (preset, num_outputs, class_counts, use_bias, dropout, loss, sample_weight)
         return prior_from_features(features, labels, *options)
 
+    @override
+    @per_shape
     def _moments(self, shape: Shape) -> tuple[np.ndarray, float]:
-        if tuple(shape) == self.bias.shape:
+        if shape == self.bias.shape:
             return self.bias, 1.0
         if shape[-1] != self.mean.shape[1] or math.prod(shape) != self.mean.size:
             raise ValueError(
                 f"This head prior was fitted for a kernel of shape {self.mean.shape} and a bias of "
-                f"shape {self.bias.shape}. Received: shape={tuple(shape)}. Fit it to this layer's "
+                f"shape {self.bias.shape}. Received: shape={shape}. Fit it to this layer's "
                 "inputs and classes. For LoRA, first set the layer's `kernel_regularizer` to None."
             )
         return self.mean.reshape(shape), self.stddev
 
     @override
     def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
-        mean, stddev = self._moments(check_shape(shape))
+        mean, stddev = self._moments(shape)
         if mean.ndim == 1:
             return mean.copy()
-        kernel = mean + self.noise * stddev * make_generator(seed).standard_normal(shape, "float32")
+        noise = make_generator(seed).standard_normal(shape, "float32")
+        kernel = mean + self.noise * stddev * noise
         if self.rescale and kernel.size > 1:
             kernel = (kernel - kernel.mean()) * (math.sqrt(2 / len(self.mean)) / kernel.std())
         return kernel
-
-    @override
-    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
-        mean, stddev = self._moments(shape)
-        return stddev * random.standard_normal(shape, dtype="float32") + xp.array(mean)
-
-    @override
-    def energy(self, kernel: Tensor) -> Tensor:
-        mean, stddev = self._moments(tuple(kernel.shape))
-        centre = ops.array(mean.copy(), dtype_of(kernel))
-        return ops.sum(ops.square(kernel - centre)) * (0.5 / stddev**2)
-
-    @override
-    def log_peak(self, shape: Shape) -> float:
-        mean, stddev = self._moments(shape)
-        return -mean.size * math.log(stddev * math.sqrt(2 * math.pi))
 
     @property
     def _key(self) -> tuple[Any, ...]:

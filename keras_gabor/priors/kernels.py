@@ -1,6 +1,6 @@
 """The axis orders in which layers hold kernels, and the one order that priors use."""
 
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def prior_shape(shape: Shape, layout: str) -> Shape:
     return (*size, 1, first * second) if layout == "depthwise" else (*size, second, first)
 
 
-def relayout(xp: Any, kernel: Tensor, layout: str, shape: Shape) -> Tensor:
+def relayout(xp: ModuleType, kernel: Tensor, layout: str, shape: Shape) -> Tensor:
     """Move a kernel from the layer's axis order to the prior's, or back. It ends as `shape`."""
     if layout == "transposed" and len(shape) > 1:
         return xp.swapaxes(kernel, -1, -2)

@@ -30,7 +30,7 @@ def map_batch(function: Callable[..., Tensor], values: list[Tensor], rank: int) 
     return tf.ensure_shape(mapped, [*values[0].shape[:num_axes], *results.shape[1:]])
 
 
-class _Random:
+class TensorRandom:
     """The methods of a NumPy `Generator` that priors use, on a TFP seed."""
 
     def __init__(self, seed: Tensor) -> None:
@@ -90,7 +90,7 @@ class Marginal(tfd.Distribution):  # type: ignore[name-defined]
 
     def _sample_n(self, n: Tensor, seed: Any = None) -> Tensor:
         def draw(seed: Tensor) -> Tensor:
-            return self._prior.draw(tuple(self._shape), _Random(seed), keras.ops)
+            return self._prior.draw(tuple(self._shape), TensorRandom(seed), keras.ops)
 
         seeds = tf.convert_to_tensor(tfp.random.split_seed(seed, n=tf.convert_to_tensor(n)))
         count = tf.get_static_value(n)

@@ -2,20 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any, override
+from typing import override
 
 import numpy as np
-from keras import ops
 
-from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.backend import Shape
 from keras_gabor.checks import check_number, check_shape
-from keras_gabor.priors.base import Prior, register
+from keras_gabor.priors.base import per_shape, register
 from keras_gabor.priors.configs import settle
+from keras_gabor.priors.normal import NormalPrior
 
 
 @register
 @dataclasses.dataclass(frozen=True)
-class PositionPrior(Prior):
+class PositionPrior(NormalPrior):
     """A Gaussian over a table of positions, `(..., tokens, width)`, centred on sinusoids.
 
     Nearby tokens then start with like vectors. The last tokens fill the grid, row by row. Any
@@ -65,20 +65,7 @@ class PositionPrior(Prior):
         table[-num_cells:] = np.sin(cells[:, axes] * frequencies + is_cosine * math.pi / 2)
         return self.amplitude * table.reshape(shape)
 
-    @property
-    def _deviation(self) -> float:
-        return self.stddev * self.amplitude
-
     @override
-    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
-        noise = random.standard_normal(shape, dtype="float32")
-        return xp.array(self.mean(shape)) + self._deviation * noise
-
-    @override
-    def energy(self, kernel: Tensor) -> Tensor:
-        mean = ops.array(self.mean(tuple(kernel.shape)), dtype_of(kernel))
-        return ops.sum(ops.square(kernel - mean)) * (0.5 / self._deviation**2)
-
-    @override
-    def log_peak(self, shape: Shape) -> float:
-        return -self.mean(shape).size * math.log(self._deviation * math.sqrt(2 * math.pi))
+    @per_shape
+    def _moments(self, shape: Shape) -> tuple[np.ndarray, float]:
+        return self.mean(shape), self.stddev * self.amplitude

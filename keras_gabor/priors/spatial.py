@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_gabor.backend import Shape
 
-MAX_CORRELATED_PIXELS = 4096
+MAX_CORRELATED_PIXELS = 4096  # Their covariance then takes 128 MiB.
 
 
 def split_shape(shape: Shape, prior: str, remedy: str = "") -> tuple[Shape, int, int]:
@@ -32,7 +32,7 @@ def frequency_response(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     A gain is the root of the sum of the channels' squared gains.
     """
-    length = max(512, 8 * len(kernel))  # Padded, so that a peak's place is read finely.
+    length = max(512, 8 * len(kernel))  # Padded, so that a peak's frequency is read finely.
     gains = np.linalg.norm(np.fft.rfft(kernel, length, axis=0), axis=1)
     return np.fft.rfftfreq(length), gains
 
@@ -43,7 +43,7 @@ def correlation_factor(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the Cholesky factor of `exp(-distance / length)`, and its inverse.
 
-    The deviation falls as `exp(-taper * (radius / width)²)`. The mean variance is 1.
+    The standard deviation falls as `exp(-taper * (radius / width)²)`. The mean variance is 1.
     """
     if math.prod(size) > MAX_CORRELATED_PIXELS:
         raise ValueError(
@@ -52,7 +52,7 @@ def correlation_factor(
         )
     points = grid(size)
     distance = np.linalg.norm(points[:, :, None] - points[:, None], axis=0)
-    deviation = np.exp(-taper * np.sum(points**2, axis=0) / max(size) ** 2)
-    deviation /= np.sqrt(np.mean(deviation**2))
-    factor = deviation[:, None] * np.linalg.cholesky(np.exp(-distance / max(length, 1e-3)))
+    stddev = np.exp(-taper * np.sum(points**2, axis=0) / max(size) ** 2)
+    stddev /= np.sqrt(np.mean(stddev**2))
+    factor = stddev[:, None] * np.linalg.cholesky(np.exp(-distance / max(length, 1e-3)))
     return factor, np.linalg.inv(factor)

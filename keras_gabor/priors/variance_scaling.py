@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from types import ModuleType
 from typing import Any, Self, override
 
 import keras
@@ -10,7 +11,7 @@ from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, to_numpy
 from keras_gabor.checks import check_choice, check_number
-from keras_gabor.priors.base import Prior, register
+from keras_gabor.priors.base import Prior, Random, register
 from keras_gabor.priors.configs import settle
 
 PRESETS = {"he": (2.0, "fan_in"), "glorot": (1.0, "fan_avg"), "lecun": (1.0, "fan_in")}
@@ -85,7 +86,7 @@ class VarianceScalingPrior(Prior):
         return math.sqrt(self.variance(shape) * ratio[self.family])
 
     @override
-    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+    def draw(self, shape: Shape, random: Random, xp: ModuleType) -> Tensor:
         if self.family == "normal":
             return self._width(shape) * random.standard_normal(shape, dtype="float32")
         if self.family == "laplace":

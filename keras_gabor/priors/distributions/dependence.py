@@ -20,7 +20,7 @@ def _settings(latents: list[Latent]) -> Iterator[Free]:
     """Yield points to start from.
 
     A discrete latent may switch another off, so it takes each of its outcomes. And a step may
-    leave a term the same by chance, so the others take two values.
+    leave a term the same by accident, so the others take two values.
     """
     discrete = {each.name: each.outcomes for each in latents if each.outcomes is not None}
     for shift, *outcomes in itertools.product((0, -STEP), *discrete.values()):
@@ -33,8 +33,9 @@ def _settings(latents: list[Latent]) -> Iterator[Free]:
 def _halves(latent: Latent) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each bit of an index into the latent, and which of its numbers have that bit."""
     indices = np.arange(latent.size).reshape(latent.shape)
-    for place in range(max((latent.size - 1).bit_length(), 1)):
-        yield 1 << place, indices & (1 << place) > 0
+    for index in range(max((latent.size - 1).bit_length(), 1)):
+        bit = 1 << index
+        yield bit, (indices & bit) > 0
 
 
 def _owners_in(
@@ -55,7 +56,7 @@ def _owners_in(
                 for bits, first, second in zip(seen, arrays, after, strict=True):
                     bits |= bit * (first != second)
     return [
-        np.select([one & zero > 0, one | zero == 0], [SEVERAL, NONE], one)
+        np.select([(one & zero) > 0, (one | zero) == 0], [SEVERAL, NONE], one)
         for one, zero in zip(ones, zeros, strict=True)
     ]
 

@@ -21,7 +21,7 @@ NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2  # At a standard deviation o
 START_LOG_STDDEV = -2.0  # Between a whole layer's scale and one weight's.
 GROWTH, SHRINKAGE = 1.2, 0.5  # Rprop's own (Riedmiller and Braun, 1993).
 MAX_STEP = 2.0  # In a logarithm, a longer one may overflow.
-# In standard deviations. Along a valley, a small slope still means a long way to go.
+# In standard deviations. Along a valley, a small gradient still means a long way to go.
 # Float32 cannot reach much less on a large kernel, and then every run takes all its iterations.
 RPROP_TOLERANCE, LBFGS_TOLERANCE = 0.02, 1e-4
 MAX_ITERATIONS, MAX_RUNS = 100, 5  # They bound a step's time.

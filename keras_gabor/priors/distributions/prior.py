@@ -1,14 +1,13 @@
 """Any TFP distribution, as a prior."""
 
 import dataclasses
-import functools
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, override
 
 import numpy as np
 
 from keras_gabor.backend import Shape, Tensor, outside_trace, widen
-from keras_gabor.checks import check_shape
-from keras_gabor.priors.base import Prior, as_prior, register
+from keras_gabor.priors.base import Prior, Random, as_prior, per_shape, register
 from keras_gabor.priors.configs import settle
 from keras_gabor.priors.distributions.configs import as_source
 from keras_gabor.priors.distributions.sources import (
@@ -56,24 +55,13 @@ class DistributionPrior(Prior):
     def __post_init__(self) -> None:
         settle(self, source=as_source(self.source))
 
-    @functools.cached_property
-    def _densities(self) -> dict[Shape, "KernelDensity"]:
-        return {}
-
-    @override
-    def __getstate__(self) -> dict[str, Any]:
-        return {"source": self.source}
-
+    @per_shape
     def _density(self, shape: Shape) -> "KernelDensity":
         from keras_gabor.priors.distributions.density import KernelDensity
 
-        shape = check_shape(shape)
-        if shape not in self._densities:
-            with outside_trace():
-                is_made = isinstance(self.source, ShapeFunction)
-                distribution = self.source(shape) if is_made else self.source
-                self._densities[shape] = KernelDensity(distribution, shape)
-        return self._densities[shape]
+        with outside_trace():
+            is_made = isinstance(self.source, ShapeFunction)
+            return KernelDensity(self.source(shape) if is_made else self.source, shape)
 
     def _origin(self, shape: Shape) -> Prior | None:
         """The prior of ours that made the distribution. It has the kernel's density already."""
@@ -85,11 +73,11 @@ class DistributionPrior(Prior):
         return sample_on_host(self._density(shape).sample, make_generator(seed)).astype("float32")
 
     @override
-    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+    def draw(self, shape: Shape, random: Random, xp: ModuleType) -> Tensor:
         if origin := self._origin(shape):
             return origin.draw(shape, random, xp)
         density = self._density(shape)
-        if xp is np:
+        if isinstance(random, np.random.Generator):
             return sample_on_host(density.traced_sample, random)
         return density.sample(random.next_seed())
 

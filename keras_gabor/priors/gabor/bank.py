@@ -5,7 +5,7 @@ import numpy as np
 # In cycles a sample. Bands are evenly spaced below this frequency, and widen in proportion above
 # it. This is the mel scale's 700 Hz at a rate of 8 kHz.
 KNEE = 0.0875
-# The deviation of a band, over the distance to the next. Neighbours then cross near -2 dB.
+# A band's standard deviation, over the distance to the next. Neighbours then cross near -2 dB.
 OVERLAP = 0.8
 # In filter widths. The ends would cut a wider envelope off, and its band would leak.
 MAX_SIGMA = 0.18

@@ -1,15 +1,12 @@
 """How a Gabor filter is spread over its input channels."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from keras_gabor.backend import Tensor
 from keras_gabor.checks import check_choice, check_number
 from keras_gabor.priors.configs import settle
-from keras_gabor.priors.gabor.function import ramp
-from keras_gabor.priors.gabor.ranges import Length, bounds, check_length, check_range, pixels
+from keras_gabor.priors.gabor.ranges import Length, bounds, check_length, check_range
 
 MAX_COLOUR_CHANNELS = 4
 
@@ -47,9 +44,6 @@ class GaborColour:
     def is_free(self, num_pixels: int, channels: int) -> bool:
         """Whether the channels are features rather than colours, and so independent."""
         return self.scheme == "opponent" and (channels > MAX_COLOUR_CHANNELS or num_pixels == 1)
-
-    def chance(self, xp: Any, wavelength: Tensor, width: float) -> Tensor:
-        return self.share * ramp(xp, wavelength, pixels(self.wavelength, width))
 
     def gains(
         self, coloured: np.ndarray, hue: np.ndarray, channels: int, random: np.random.Generator

@@ -1,7 +1,7 @@
 """Gabor parameters as free numbers, in which an optimizer can take steps of any size."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -16,7 +16,7 @@ LIMITS = {"sigma": (0.3, 20.0), "wavelength": (0.9, 20.0), "aspect": (1e-4, 20.0
 # effective rate grows as its square, and Adam's in proportion to it. At 3, SGD fails before
 # it does on a plain kernel.
 SENSITIVITY = 1.5
-MAX_PACE = 10.0  # For a parameter that barely matters at the start, but may come to.
+MAX_STEP_SIZE = 10.0  # For a parameter that barely matters at the start, but may come to.
 
 
 def _log_limits(name: str, sampler: Sampler) -> tuple[float, float]:
@@ -26,42 +26,44 @@ def _log_limits(name: str, sampler: Sampler) -> tuple[float, float]:
 
 
 def to_free(sampler: Sampler, latents: Latents) -> dict[str, np.ndarray]:
-    """Replace each bounded parameter with the logit of its place between its limits."""
+    """Replace each bounded parameter with the logit of its position between its limits."""
     free = {name: np.asarray(value, "float64") for name, value in latents.items()}
     for name in LIMITS.keys() & free.keys():
         low, high = _log_limits(name, sampler)
-        place = (np.log(free[name] + 1e-9) - low) / (high - low)
-        place = np.clip(place, 1e-4, 1 - 1e-4)
-        free[name] = np.log(place / (1 - place))
+        position = (np.log(free[name] + 1e-9) - low) / (high - low)
+        position = np.clip(position, 1e-4, 1 - 1e-4)
+        free[name] = np.log(position / (1 - position))
     return free
 
 
-def from_free(xp: Any, sampler: Sampler, free: Latents) -> dict[str, Tensor]:
+def from_free(xp: ModuleType, sampler: Sampler, free: Latents) -> dict[str, Tensor]:
     """Undo `to_free`."""
     latents = dict(free)
     for name in sorted(LIMITS.keys() & free.keys()):
         low, high = _log_limits(name, sampler)
-        place = 0.5 + 0.5 * xp.tanh(0.5 * free[name])  # The sigmoid, which NumPy lacks.
-        latents[name] = xp.exp(low + (high - low) * place)
+        position = 0.5 + 0.5 * xp.tanh(0.5 * free[name])  # The sigmoid, which NumPy lacks.
+        latents[name] = xp.exp(low + (high - low) * position)
     return latents
 
 
-def render(xp: Any, sampler: Sampler, latents: Latents) -> Tensor:
+def render(xp: ModuleType, sampler: Sampler, latents: Latents) -> Tensor:
     """Return `(pixels, channels, filters)`, with each filter times its amplitude."""
     return sampler.render(xp, latents) * latents["amplitude"]
 
 
-def paces(sampler: Sampler, free: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def step_sizes(sampler: Sampler, free: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Return, for each parameter and filter, the step that moves the filter by `SENSITIVITY`.
 
     The parameters differ a hundredfold in their effect: a slight change of wavelength turns a long,
-    fine filter into another. With one pace for all, SGD would diverge or Adam would stand still.
+    fine filter into another. With one step size for all, SGD would diverge or Adam would stall.
     """
 
     def filters(free: Latents) -> np.ndarray:
         return render(np, sampler, from_free(np, sampler, free)).reshape(-1, sampler.count)
 
-    start, step, random = filters(free), 1e-4, np.random.default_rng(0)
+    step = 1e-4  # Of a finite difference, in float64.
+    random = np.random.default_rng(0)
+    start = filters(free)
     norms = np.linalg.norm(start, axis=0)
     # A weak filter may grow to the usual size, and must be stable there too.
     growth = np.maximum(np.sqrt(np.mean(norms**2)) / (norms + 1e-12), 1)
@@ -70,8 +72,8 @@ def paces(sampler: Sampler, free: dict[str, np.ndarray]) -> dict[str, np.ndarray
         # Random signs measure all of a filter's channels at once.
         direction = random.choice([-1, 1], value.shape) / math.sqrt(value.size / sampler.count)
         moved = filters({**free, name: value + step * direction})
-        slopes = np.linalg.norm(moved - start, axis=0) / step
+        sensitivities = np.linalg.norm(moved - start, axis=0) / step
         if name != "amplitude":
-            slopes = slopes * growth
-        result[name] = SENSITIVITY / np.maximum(slopes, SENSITIVITY / MAX_PACE)
+            sensitivities = sensitivities * growth
+        result[name] = SENSITIVITY / np.maximum(sensitivities, SENSITIVITY / MAX_STEP_SIZE)
     return result

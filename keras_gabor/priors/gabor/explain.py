@@ -9,13 +9,14 @@ from scipy import optimize
 from keras_gabor.network.slots import read_kernel
 from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.function import gabor_pair
+from keras_gabor.priors.gabor.planes import Planes
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.priors.spatial import frequency_response, grid
 
-NUM_COMPONENTS = 2048
+NUM_COMPONENTS = 2048  # Far more than a penalty uses, since the search is made once.
 NUM_STARTS = 2  # Least squares finds a local optimum, so try the second nearest component too.
-MAX_EVALUATIONS = 25
+MAX_EVALUATIONS = 25  # Bounds the time spent on a filter that is no Gabor.
 # The parameters that shape a Gabor, by its number of axes.
 NAMES = {
     1: ("wavelength", "sigma"),
@@ -78,9 +79,8 @@ def _component_starts(sampler: Sampler, kernel: np.ndarray) -> np.ndarray:
     components = sampler.components
     rows = [components[name] for name in NAMES[len(sampler.size)]]
     table = np.vstack([*rows, *components.get("offset", [])]).T
-    powers = sampler.polar.planes.powers(
-        np, kernel.reshape(sampler.num_pixels, sampler.channels, -1)
-    )
+    filters = kernel.reshape(sampler.num_pixels, sampler.channels, -1)
+    powers = Planes(sampler.pairs).powers(np, filters)
     return table[np.argsort(powers, axis=0)[-NUM_STARTS:].T]
 
 

@@ -12,10 +12,11 @@ from keras_gabor.priors.gabor.mixture import Mixture
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.priors.gabor.settings import GaborSettings
 
-NUM_COMPONENTS = 2048
-NUM_KINDS = 8
+NUM_COMPONENTS = 2048  # Trained filters vary in offset and envelope too, so they need many.
+MAX_KINDS, FILTERS_PER_KIND = 8, 6  # A kind has five numbers to fit.
 START_SLACK = (0.1, 0.6)  # Noise levels for the first guess: clean Gabors, and rough ones.
-MAX_FILTERS = 192
+MAX_FILTERS = 192  # Bounds the time, which grows with the number of filters.
+NUM_ROUNDS, NUM_EM_STEPS = 4, 15  # Each round but the first also fits the geometry.
 MIN_SHARE = 1e-4  # Stops a kind from collapsing on to one filter.
 # Each geometric setting: its start and its bounds. Lengths are logarithms, in widths.
 GEOMETRY = np.array([
@@ -32,7 +33,8 @@ GEOMETRY = np.array([
 
 
 def _living_filters(kernels: Any) -> np.ndarray:
-    arrays = [read_kernel(k) for k in (kernels if isinstance(kernels, list | tuple) else [kernels])]
+    sources = kernels if isinstance(kernels, list | tuple) else [kernels]
+    arrays = [read_kernel(source) for source in sources]
     shapes = {array.shape[:-1] for array in arrays}
     if len(shapes) != 1:
         raise ValueError(f"Expected kernels with one filter shape. Received: {sorted(shapes)}")
@@ -57,28 +59,39 @@ def _with_geometry[Settings: GaborSettings](prior: Settings, values: np.ndarray)
 
 
 def _posterior(mixture: Mixture, powers: tuple[np.ndarray, ...]) -> tuple[float, np.ndarray]:
-    """The mean log density of a filter, and the chance of each `(kind, filter, plane)`."""
+    """The mean log density of a filter, and the probability of each `(kind, filter, plane)`."""
     by_plane, by_kind = mixture.log_terms(np, *powers)
     terms = by_plane + by_kind[..., None]
-    chances = special.softmax(terms, axis=(0, 2))
-    log_total = terms.max(axis=(0, 2)) - np.log(chances.max(axis=(0, 2)))
-    return mixture.log_peak + log_total.mean(), chances
+    probabilities = special.softmax(terms, axis=(0, 2))
+    log_total = terms.max(axis=(0, 2)) - np.log(probabilities.max(axis=(0, 2)))
+    return mixture.log_peak + log_total.mean(), probabilities
 
 
 def _best_kinds(
-    mixture: Mixture, powers: tuple[np.ndarray, ...], chances: np.ndarray
+    mixture: Mixture, powers: tuple[np.ndarray, ...], probabilities: np.ndarray
 ) -> np.ndarray:
     """One step of expectation maximization."""
     planes, whole = powers
-    members = chances.sum(axis=2)
+    members = probabilities.sum(axis=2)
     counts = members.sum(axis=1, keepdims=True) + 1e-9
-    inside = np.tensordot(chances, planes, ((1, 2), (1, 2))) / counts
+    inside = np.tensordot(probabilities, planes, ((1, 2), (1, 2))) / counts
     total = members @ whole[..., 0].T / counts
     noise = (total - inside) / max(mixture.num_pixels - mixture.rank, 1) / mixture.channels
     signal = total / (mixture.num_pixels * mixture.channels) - noise
     if mixture.channels == 1:  # Stored as for RGB, so that the prior serves colour layers too.
         signal, noise = signal * [1, 0], noise * [1 / 3, 2 / 3]
     return np.maximum(np.hstack([counts / counts.sum(), signal, noise]), MIN_SHARE)
+
+
+def _first_kinds(mixture: Mixture, powers: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Start each kind on filters of like colour, or with one channel, of like closeness."""
+    planes, whole = powers[0], powers[1][..., 0]
+    scores = whole[0] / whole.sum(axis=0) if len(whole) > 1 else planes[0].max(axis=1)
+    ranks = np.argsort(np.argsort(scores))
+    num_kinds = int(np.clip(len(ranks) // FILTERS_PER_KIND, 1, MAX_KINDS))
+    members = np.arange(num_kinds)[:, None] == ranks * num_kinds // len(ranks)
+    by_plane = _posterior(mixture, powers)[1].sum(axis=0)
+    return _best_kinds(mixture, powers, members[..., None] * by_plane)
 
 
 def fit_prior[Settings: GaborSettings](start: Settings, kernels: Any) -> Settings:
@@ -98,15 +111,8 @@ def fit_prior[Settings: GaborSettings](start: Settings, kernels: Any) -> Setting
 
     values = GEOMETRY[:, 0]
     mixture, powers = prepare(values)
-    # Start each kind on filters of like colour, with about six filters to a kind at the least.
-    num_kinds = int(np.clip(len(filters) // 6, 1, NUM_KINDS))
-    whole = powers[1][..., 0]
-    order = np.argsort(
-        np.argsort(whole[0] / whole.sum(0) if len(whole) > 1 else powers[0][0].max(1))
-    )
-    members = np.arange(num_kinds)[:, None] == order * num_kinds // len(filters)
-    kinds = _best_kinds(mixture, powers, members[..., None] * _posterior(mixture, powers)[1].sum(0))
-    for turn in range(4):
+    kinds = _first_kinds(mixture, powers)
+    for turn in range(NUM_ROUNDS):
         if turn:
             values = optimize.minimize(
                 loss,
@@ -117,15 +123,14 @@ def fit_prior[Settings: GaborSettings](start: Settings, kernels: Any) -> Setting
                 options={"maxfun": 100, "eps": 1e-4},
             ).x
             mixture, powers = prepare(values)
-        for _ in range(15):
+        for _ in range(NUM_EM_STEPS):
             mixture.set_kinds(kinds)
             kinds = _best_kinds(mixture, powers, _posterior(mixture, powers)[1])
 
     prior = _with_geometry(start, values)
-    colour = prior.colour
-    if kernel.shape[-2] > 1 and not Sampler(prior, kernel.shape).free:
-        sampler = Sampler(prior, kernel.shape)
-        coarse = colour.chance(np, sampler.components["wavelength"], sampler.width) / colour.share
+    colour, sampler = prior.colour, Sampler(prior, kernel.shape)
+    if sampler.channels > 1 and not sampler.free:
+        coarse = sampler.colour_probability(np, sampler.components["wavelength"]) / colour.share
         coloured = kinds[kinds[:, 2] > kinds[:, 1], 0].sum()
         colour = type(colour)(share=min(1.0, coloured / max(coarse.mean(), 1e-9)))
     density = GaborDensity(NUM_COMPONENTS, length=values[7], taper=values[8], kinds=kinds.tolist())

@@ -49,8 +49,8 @@ def _colour(sampler: Sampler, wavelength: Tensor) -> Any:
             tfd.MultivariateNormalTriL(zeros + mean, np.linalg.cholesky(spread).astype("float32"))
             for mean, spread in ((1.0, blur), (0.0, wheel + blur))
         ]
-    chance = tf.clip_by_value(colour.chance(ops, wavelength, sampler.width), 1e-6, 1 - 1e-6)
-    kinds = tfd.Categorical(probs=tf.stack([1 - chance, chance], axis=-1))
+    probability = tf.clip_by_value(sampler.colour_probability(ops, wavelength), 1e-6, 1 - 1e-6)
+    kinds = tfd.Categorical(probs=tf.stack([1 - probability, probability], axis=-1))
     return tfd.Independent(_Colours(kinds, parts), 1)
 
 
@@ -78,11 +78,12 @@ def joint_distribution(sampler: Sampler) -> Any:
         model["offset"] = tfd.Sample(tfd.Independent(tfd.Uniform(-reach, reach), 1), count)
 
     share = min(sampler.noise_shares())
-    stddev = (np.sqrt(share) * sampler.deviation).astype("float32")
+    stddev = (np.sqrt(share) * sampler.stddev).astype("float32")
+    matrices = ("colour", "offset", "phase") if sampler.free else ("colour", "offset")
 
     def kernel(**values: Tensor) -> Any:
         latents = {name: tf.convert_to_tensor(value, tf.float32) for name, value in values.items()}
-        for name in ("colour", "offset", *["phase"] * sampler.free):
+        for name in matrices:
             if name in latents:  # The formula has the filters last.
                 latents[name] = tf.linalg.matrix_transpose(latents[name])
         # The formula tells the two sorts of phase apart by rank, so match the batch axes.

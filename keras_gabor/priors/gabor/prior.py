@@ -1,15 +1,15 @@
 """Random Gabor filters, as a prior."""
 
 import dataclasses
-import functools
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, override
 
 import numpy as np
 from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
-from keras_gabor.checks import check_choice, check_shape
-from keras_gabor.priors.base import Prior, as_prior, register
+from keras_gabor.checks import check_choice
+from keras_gabor.priors.base import Prior, Random, as_prior, per_shape, register
 from keras_gabor.priors.gabor.colour import GaborColour
 from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.sampler import Sampler
@@ -109,35 +109,25 @@ class GaborPrior(GaborSettings, Prior):
 
         return explain(self, kernel)
 
-    @functools.cached_property
-    def _samplers(self) -> dict[Shape, Sampler]:
-        return {}
-
+    @per_shape
     def sampler(self, shape: Shape) -> Sampler:
-        shape = check_shape(shape)
-        if shape not in self._samplers:
-            self._samplers[shape] = Sampler(self, shape)
-        return self._samplers[shape]
-
-    @override
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_samplers"}
+        return Sampler(self, shape)
 
     @override
     def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
         return self.sampler(shape).sample(make_generator(seed))
 
     @override
-    def draw(self, shape: Shape, random: Any, xp: Any) -> Tensor:
+    def draw(self, shape: Shape, random: Random, xp: ModuleType) -> Tensor:
         sampler = self.sampler(shape)
         filters = xp.transpose(sampler.density.draw(sampler.count, random, xp), (2, 1, 0))
-        return xp.reshape(filters * xp.array(sampler.deviation, "float32"), shape)
+        return xp.reshape(filters * xp.array(sampler.stddev, "float32"), shape)
 
     @override
     def energy(self, kernel: Tensor) -> Tensor:
         sampler = self.sampler(tuple(kernel.shape))
         if self.density.family == "polar":
-            return sampler.polar.energy(kernel, sampler.deviation**2)
+            return sampler.polar.energy(kernel)
         return sampler.mixture.energy(sampler.standardize(ops, kernel))
 
     def misfit(self, kernel: Tensor) -> Tensor:
@@ -146,13 +136,12 @@ class GaborPrior(GaborSettings, Prior):
         "Nearest" is a soft minimum, so this is differentiable. No filter's size changes it.
         """
         kernel = widen(kernel)
-        sampler = self.sampler(tuple(kernel.shape))
-        return sampler.polar.misfit(kernel, sampler.deviation**2)
+        return self.sampler(tuple(kernel.shape)).polar.misfit(kernel)
 
     @override
     def log_peak(self, shape: Shape) -> float:
         sampler = self.sampler(shape)
-        log_volume = sampler.num_pixels * sampler.channels * np.log(sampler.deviation).sum()
+        log_volume = sampler.num_pixels * sampler.channels * np.log(sampler.stddev).sum()
         return sampler.count * sampler.density.log_peak - float(log_volume)
 
     @override

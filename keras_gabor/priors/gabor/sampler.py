@@ -2,24 +2,27 @@
 
 import functools
 import math
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
-from keras_gabor.backend import Shape, Tensor, dtype_of
+from keras_gabor.backend import Shape, Tensor
 from keras_gabor.priors.gabor.density import count_components
-from keras_gabor.priors.gabor.function import Latents, gabor_filters, gabor_pair, rescale
+from keras_gabor.priors.gabor.function import Latents, gabor_filters, gabor_pair, ramp, rescale
 from keras_gabor.priors.gabor.mixture import Mixture
 from keras_gabor.priors.gabor.planes import prefers_gram
 from keras_gabor.priors.gabor.polar import PolarMixture
 from keras_gabor.priors.gabor.ranges import pixels, quantile
 from keras_gabor.priors.gabor.settings import GaborSettings
 from keras_gabor.priors.spatial import split_shape
+from keras_gabor.priors.tensors import constant
 
-MAX_DENSITY_SIZE = 2**26
+MAX_DENSITY_SIZE = 2**26  # Numbers in one array: half a gigabyte of float64.
 # Steps of a Kronecker sequence. Saved penalties depend on these points, so they cannot come from
 # a library that may change its own.
 STEPS = np.array([0, (5**0.5 - 1) / 2, *np.sqrt([2, 3, 7, 11, 13, 19, 23, 29, 43])]) % 1
+# The dimension of the unit cube that each latent reads. The offset takes one for each axis.
+WAVELENGTH, ORIENTATION, PHASE, IS_COLOURED, HUE, SIGMA, ASPECT, TILT, OFFSET = range(9)
 
 
 def spread(count: int, shift: np.ndarray) -> np.ndarray:
@@ -47,11 +50,11 @@ class Sampler:
         self.num_pixels = math.prod(self.size)
         self.num_components = count_components(prior.density, self.size)
         self.width = float(max(self.size))
-        self.reach = np.full(len(self.size), pixels(prior.offset, self.width))
+        half_sizes = (np.array(self.size[::-1]) - 1) / 2
+        self.reach = np.minimum(pixels(prior.offset, self.width), half_sizes)
         if prior.image_shape is not None:  # Small fields, anywhere in the image.
             self.width = min(self.width, max(5.0, self.width / 4))
-            self.reach = (np.array(self.size[::-1]) - 1) / 2
-        self.reach = np.minimum(self.reach, (np.array(self.size[::-1]) - 1) / 2)
+            self.reach = half_sizes
         self.free = prior.colour.is_free(self.num_pixels, self.channels)
         # Features are not brightness: a hidden layer must pass their means on.
         self.lowpass = 0.0 if self.free else pixels(prior.lowpass, self.width)
@@ -61,54 +64,61 @@ class Sampler:
                 f"of {self.count}. Use `prior.replace(scale=2.0)` for another layer."
             )
         variance = np.broadcast_to(prior.scale, self.count) / (self.num_pixels * self.channels)
-        self.deviation = np.sqrt(variance)
+        self.stddev = np.sqrt(variance)
+        self._inverse_stddev = 1 / self.stddev
+
+    def colour_probability(self, xp: ModuleType, wavelength: Tensor) -> Tensor:
+        """Return the probability that a filter of this wavelength is coloured."""
+        colour = self.prior.colour
+        return colour.share * ramp(xp, wavelength, pixels(colour.wavelength, self.width))
 
     def shapes(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """Map points of the unit cube to the latents that shape the wave and its envelope."""
         prior, width = self.prior, self.width
         latents = {
-            "orientation": quantile(prior.orientation, points[1], width),
-            "sigma": quantile(prior.sigma, points[5], width),
-            "wavelength": quantile(prior.wavelength, points[0], width, prior.log_wavelength),
-            "aspect": quantile(prior.aspect, points[6], width),
+            "orientation": quantile(prior.orientation, points[ORIENTATION], width),
+            "sigma": quantile(prior.sigma, points[SIGMA], width),
+            "wavelength": quantile(
+                prior.wavelength, points[WAVELENGTH], width, prior.log_wavelength
+            ),
+            "aspect": quantile(prior.aspect, points[ASPECT], width),
         }
         if len(self.size) == 3:
-            latents["tilt"] = np.arcsin(2 * points[7] - 1)  # Uniform on the sphere.
+            latents["tilt"] = np.arcsin(2 * points[TILT] - 1)  # Uniform on the sphere.
         if self.reach.any():
-            latents["offset"] = self.reach[:, None] * (2 * points[8 : 8 + len(self.size)] - 1)
+            levels = points[OFFSET : OFFSET + len(self.size)]
+            latents["offset"] = self.reach[:, None] * (2 * levels - 1)
         return latents
 
     def latents(self, random: np.random.Generator) -> dict[str, np.ndarray]:
         prior, slices = self.prior, (self.channels, self.count)
         if prior.quasi_random:
             # Shuffled, so that each group or gate of a layer gets all sorts.
-            points = spread(self.count, random.random(len(STEPS)))[
-                :, random.permutation(self.count)
-            ]
+            points = spread(self.count, random.random(len(STEPS)))
+            points = points[:, random.permutation(self.count)]
         else:
             points = random.random((len(STEPS), self.count))
         latents = self.shapes(points)
-        levels = random.random(slices) if self.free else points[2]
+        levels = random.random(slices) if self.free else points[PHASE]
         latents["phase"] = quantile(prior.phase, levels, self.width)
         if self.free:
             latents["colour"] = random.standard_normal(slices)
         else:
-            coloured = points[3] < prior.colour.chance(np, latents["wavelength"], self.width)
-            latents["colour"] = prior.colour.gains(coloured, points[4], self.channels, random)
+            coloured = points[IS_COLOURED] < self.colour_probability(np, latents["wavelength"])
+            latents["colour"] = prior.colour.gains(coloured, points[HUE], self.channels, random)
         return {name: value.astype("float32") for name, value in latents.items()}
 
-    def render(self, xp: Any, latents: Latents, noise: Tensor = None) -> Tensor:
+    def render(self, xp: ModuleType, latents: Latents, noise: Tensor = None) -> Tensor:
         """Return the kernel for these latents, with their batch axes in front."""
         filters = gabor_filters(xp, self.size, latents, self.lowpass)
         if noise is not None:
             filters = filters + noise
-        deviation = xp.array(self.deviation, dtype_of(filters))
+        stddev = constant(xp, self.stddev, filters)
         if self.prior.falloff and self.prior.per_filter and not self.free:
             gains = xp.exp(-self.prior.falloff * xp.log(latents["wavelength"]))[..., None, None, :]
-            deviation = (
-                deviation * gains / xp.sqrt(xp.mean(xp.square(gains), axis=-1, keepdims=True))
-            )
-        return rescale(xp, filters, deviation, self.prior.per_filter)
+            mean_square = xp.mean(xp.square(gains), axis=-1, keepdims=True)
+            stddev = stddev * gains / xp.sqrt(mean_square)
+        return rescale(xp, filters, stddev, self.prior.per_filter)
 
     def sample(self, random: np.random.Generator) -> np.ndarray:
         latents, noise = self.latents(random), None
@@ -117,7 +127,7 @@ class Sampler:
             noise = self.prior.noise * random.standard_normal(shape, dtype="float32")
         with np.errstate(all="ignore"):
             kernel = self.render(np, latents, noise)
-        if not np.vdot(kernel, kernel) > 0.01 * self.deviation.min() ** 2 * kernel.size:
+        if not np.vdot(kernel, kernel) > 0.01 * self.stddev.min() ** 2 * kernel.size:
             raise ValueError(
                 f"The Gabor filters vanish on a kernel of size {self.size}: `sigma` is too small "
                 f"or the wave is flat. Received: sigma={self.prior.sigma}, "
@@ -142,31 +152,31 @@ class Sampler:
         return np.stack(gabor_pair(np, self.size, self.components, self.lowpass)).T
 
     def _colours(self) -> tuple[np.ndarray, np.ndarray]:
-        """The chance of a grey and a coloured filter, and their powers on and off the grey axis."""
+        """For grey and coloured filters: the probability, and the power on and off grey."""
         if self.free or self.channels == 1:
             return np.ones(1), np.array([[1, self.channels - 1]]) / self.channels
-        chance = self.prior.colour.chance(np, self.components["wavelength"], self.width).mean()
-        return np.clip([1 - chance, chance], 1e-6, 1), self.prior.colour.powers(self.channels)
+        coloured = self.colour_probability(np, self.components["wavelength"]).mean()
+        return np.clip([1 - coloured, coloured], 1e-6, 1), self.prior.colour.powers(self.channels)
 
     def noise_shares(self) -> tuple[float, ...]:
         """The share of the kernel's power that is noise, at each level of the density."""
         if not self.prior.noise:
             return self.prior.density.slack
-        chances, powers = self._colours()
-        power = np.mean(self.pairs**2) * (chances @ powers.sum(axis=1))
+        probabilities, powers = self._colours()
+        power = np.mean(self.pairs**2) * (probabilities @ powers.sum(axis=1))
         return (float(self.prior.noise**2 / (self.prior.noise**2 + power)),)
 
     def kinds(self) -> np.ndarray:
         if self.prior.density.kinds:
             return np.array(self.prior.density.kinds)
-        chances, powers = self._colours()
+        probabilities, powers = self._colours()
         totals = powers.sum(axis=1, keepdims=True)
-        powers = powers / (totals if self.prior.per_filter else chances @ totals)
+        powers = powers / (totals if self.prior.per_filter else probabilities @ totals)
         white = np.array([1, self.channels - 1]) / self.channels
         return np.array([
-            [chance, *(1 - share) * power, *share * white]
+            [probability, *(1 - share) * power, *share * white]
             for share in self.noise_shares()
-            for chance, power in zip(chances, powers, strict=True)
+            for probability, power in zip(probabilities, powers, strict=True)
         ])  # fmt: skip
 
     @functools.cached_property
@@ -175,13 +185,13 @@ class Sampler:
 
     @functools.cached_property
     def polar(self) -> PolarMixture:
-        return PolarMixture(self.pairs, self.channels, min(self.noise_shares()))
+        return PolarMixture(self.pairs, self.channels, min(self.noise_shares()), self.stddev**2)
 
     @property
     def density(self) -> PolarMixture | Mixture:
         return self.polar if self.prior.density.family == "polar" else self.mixture
 
-    def standardize(self, xp: Any, kernel: Tensor) -> Tensor:
-        """Return `(filters, channels, pixels)` in units of the prior's deviation."""
+    def standardize(self, xp: ModuleType, kernel: Tensor) -> Tensor:
+        """Return `(filters, channels, pixels)` in units of the prior's standard deviation."""
         filters = xp.reshape(kernel, (self.num_pixels, self.channels, self.count))
-        return xp.transpose(filters * xp.array(1 / self.deviation, dtype_of(kernel)), (2, 1, 0))
+        return xp.transpose(filters * constant(xp, self._inverse_stddev, kernel), (2, 1, 0))
