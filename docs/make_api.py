@@ -2,16 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import keras_gabor as kg
 
 PAGE = Path(__file__).with_name("api.md")
 
 
-def _signature(item: Any) -> str:
+def _signature(item: Callable[..., object]) -> str:
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for name, parameter in inspect.signature(item).parameters.items()
@@ -35,7 +34,7 @@ def _markdown(docstring: str) -> str:
     return "\n\n".join(blocks)
 
 
-def _entry(name: str, item: Any, level: str) -> Iterator[str]:
+def _entry(name: str, item: object, level: str) -> Iterator[str]:
     yield f"{level} `{name}`"
     if callable(item):
         yield f"`{name}{_signature(item)}`"

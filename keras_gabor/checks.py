@@ -8,10 +8,11 @@ from typing import Any
 
 from keras_gabor.backend import Shape
 
-MAX_WEIGHTS = 2**28
+MAX_WEIGHTS = 2**28  # A gigabyte of float32, so that a damaged file cannot exhaust the memory.
+MAX_NUMBER = 1e30  # Leaves room below float32's limit.
 
 
-def invalid(name: str, expected: str, value: Any) -> ValueError:
+def invalid(name: str, expected: str, value: object) -> ValueError:
     return ValueError(f"`{name}` must be {expected}. Received: {name}={reprlib.repr(value)}")
 
 
@@ -19,8 +20,9 @@ def check_number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
 ) -> float:
     """Return a finite number in `[low, high]`, or in `(low, high]` if `above`."""
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (real and abs(value) < 1e30 and low <= value <= high) or (above and value == low):
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_valid = is_real and abs(value) < MAX_NUMBER and low <= value <= high
+    if not is_valid or (above and value == low):
         limits = [f" {'above' if above else 'of at least'} {low:g}"] if low > -math.inf else []
         limits += [f" at most {high:g}"] if high < math.inf else []
         raise invalid(name, "a finite number" + " and".join(limits), value)
@@ -33,7 +35,7 @@ def check_count(name: str, value: Any, low: int = 1, high: int = 2**31) -> int:
     return int(value)
 
 
-def check_choice[Value](name: str, value: Value, choices: Collection[Any]) -> Value:
+def check_choice[Value](name: str, value: Value, choices: Collection[object]) -> Value:
     if value not in list(choices):
         raise invalid(name, f"one of {list(choices)}", value)
     return value

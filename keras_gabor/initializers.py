@@ -31,13 +31,22 @@ class PriorInitializer(keras.initializers.Initializer):
         saveable: Whether to refuse a prior that cannot be saved, such as a subclass of TFP's. Keras
             empties a file before it finds that out. Pass False if you will save only weights.
 
+    Raises:
+        ValueError: If an argument is invalid, or `saveable` is true and the prior cannot be saved.
+            When called, if the prior does not describe the shape, or the type is not a float.
+
     Example:
         >>> initializer = kg.PriorInitializer(kg.CorrelatedPrior(), layout="depthwise")
         >>> layer = keras.layers.DepthwiseConv2D(3, depthwise_initializer=initializer)
     """
 
     def __init__(
-        self, prior: PriorLike, seed: Any = None, *, layout: str = "conv", saveable: bool = True
+        self,
+        prior: PriorLike,
+        seed: int | keras.random.SeedGenerator | None = None,
+        *,
+        layout: str = "conv",
+        saveable: bool = True,
     ) -> None:
         if isinstance(seed, dict) and seed.get("class_name") == "SeedGenerator":
             seed = keras.random.SeedGenerator.from_config(seed["config"])
@@ -52,7 +61,7 @@ class PriorInitializer(keras.initializers.Initializer):
         if saveable:
             check_saveable(self.prior)
 
-    def __call__(self, shape: Shape, dtype: Any = None) -> Tensor:
+    def __call__(self, shape: Shape, dtype: str | None = None) -> Tensor:
         dtype = keras.backend.standardize_dtype(dtype)
         if "float" not in dtype:
             raise invalid("dtype", "a floating-point type", dtype)
@@ -79,6 +88,9 @@ class GaborInitializer(PriorInitializer):
         image_shape: For a Dense layer on flattened images, their `(height, width, channels)`.
         saveable: As in `PriorInitializer`.
 
+    Raises:
+        ValueError: As in `PriorInitializer`.
+
     Example:
         >>> layer = keras.layers.Conv2D(32, 5, kernel_initializer=kg.GaborInitializer())
     """
@@ -86,7 +98,7 @@ class GaborInitializer(PriorInitializer):
     def __init__(
         self,
         prior: str | GaborPrior = "default",
-        seed: Any = None,
+        seed: int | keras.random.SeedGenerator | None = None,
         *,
         layout: str = "conv",
         image_shape: Shape | None = None,

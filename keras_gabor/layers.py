@@ -1,5 +1,6 @@
 """Convolutions that train the parameters of their Gabor filters."""
 
+from collections.abc import MutableMapping
 from typing import Any, Self, override
 
 import keras
@@ -29,7 +30,7 @@ class _GaborConv(keras.layers.Layer):
     towards its start, and not all filters towards one shape.
     """
 
-    _plain_class: Any
+    _plain_class: type[keras.layers.Layer]
 
     def __init__(
         self,
@@ -144,7 +145,14 @@ class _GaborConv(keras.layers.Layer):
         return super().call(inputs)
 
     def to_conv(self) -> keras.layers.Layer:
-        """Return a plain, built Keras convolution with the same outputs."""
+        """Render the filters into an ordinary kernel.
+
+        Returns:
+            A plain, built Keras convolution with the same outputs.
+
+        Raises:
+            AttributeError: If the layer is not built.
+        """
         kernel = self._render()
         layer = self._plain_class.from_config(super().get_config())
         layer.build(self._input_shape)
@@ -153,20 +161,20 @@ class _GaborConv(keras.layers.Layer):
             layer.bias.assign(self.bias)
         return layer
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         # A convolution would save the rendered kernel.
         keras.layers.Layer.save_own_variables(self, store)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         if self.built and self._weight_format == 2 and self._is_format_1(store):
             self._load_format_1(store)
         else:
             keras.layers.Layer.load_own_variables(self, store)
 
-    def _is_format_1(self, store: Any) -> bool:
+    def _is_format_1(self, store: MutableMapping[str, np.ndarray]) -> bool:
         return len(store.keys()) == len(self._moves) + self.use_bias
 
-    def _load_format_1(self, store: Any) -> None:
+    def _load_format_1(self, store: MutableMapping[str, np.ndarray]) -> None:
         """Make the saved parameters the origins, as when `load_weights` reads an older file."""
         saved = [np.asarray(store[str(i)], "float64") for i in range(len(store.keys()))]
         free = {name: FORMAT_1_SCALE * saved[i] for i, name in enumerate(sorted(self._moves))}
@@ -210,6 +218,9 @@ class GaborConv1D(_GaborConv, keras.layers.Conv1D):
         filter_bank: Whether the bank sets the wavelengths and sigmas. By default it does so
             unless there is a `prior`.
         **kwargs: As in `GaborConv2D`.
+
+    Raises:
+        ValueError: As in `GaborConv2D`.
 
     Example:
         >>> layer = kg.GaborConv1D(32, 129, strides=8, padding="same")
@@ -262,8 +273,12 @@ class GaborConv2D(_GaborConv, keras.layers.Conv2D):
         prior: `"default"`, `"paper"` or a `GaborPrior`.
         seed: An integer, or None.
         saveable: As in `PriorInitializer`.
-        **kwargs: Those of `Conv2D`, but for `kernel_initializer`, `kernel_constraint` and LoRA.
+        **kwargs: Those of `Conv2D`, except `kernel_initializer`, `kernel_constraint` and LoRA.
             A `kernel_regularizer` acts on the rendered kernel.
+
+    Raises:
+        ValueError: If given one of those three, or an invalid prior. In `build`, if the number of
+            channels is unknown or is not a multiple of `groups`.
 
     Attributes:
         latents: The present parameters, by name, with the filters on the last axis.
@@ -282,7 +297,11 @@ class GaborConv2D(_GaborConv, keras.layers.Conv2D):
     _plain_class = keras.layers.Conv2D
 
     def to_conv2d(self) -> keras.layers.Conv2D:
-        """Return a plain, built `Conv2D` with the same outputs, as `to_conv` does."""
+        """Do as `to_conv` does.
+
+        Returns:
+            A plain, built `Conv2D` with the same outputs.
+        """
         return self.to_conv()
 
 
@@ -290,8 +309,19 @@ class GaborConv2D(_GaborConv, keras.layers.Conv2D):
 class GaborConv3D(_GaborConv, keras.layers.Conv3D):
     """A `Conv3D` whose filters are Gabor functions, with trainable parameters.
 
-    The arguments and the members are those of `GaborConv2D`. Each filter also trains its `tilt`,
-    the angle by which its wave leaves the plane of the last two axes.
+    The members are those of `GaborConv2D`. Each filter also trains its `tilt`, the angle by which
+    its wave leaves the plane of the last two axes.
+
+    Args:
+        filters: As in `Conv3D`.
+        kernel_size: As in `Conv3D`.
+        prior: As in `GaborConv2D`.
+        seed: As in `GaborConv2D`.
+        saveable: As in `GaborConv2D`.
+        **kwargs: As in `GaborConv2D`.
+
+    Raises:
+        ValueError: As in `GaborConv2D`.
 
     Example:
         >>> layer = kg.GaborConv3D(4, 5)

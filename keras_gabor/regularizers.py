@@ -13,7 +13,7 @@ from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.gabor.prior import GaborPrior, as_gabor_prior
 from keras_gabor.priors.kernels import LAYOUTS, prior_shape, relayout
 
-DEFAULT_STRENGTH = 1e-5
+DEFAULT_STRENGTH = 1e-5  # Exact MAP for 100,000 examples.
 # A random filter's misfit is near 1, so this is a little above a classifier's first loss. At 1,
 # half of the gain from a random start is lost.
 DEFAULT_SHAPE_STRENGTH = 6.0
@@ -31,6 +31,10 @@ class PriorRegularizer(keras.regularizers.Regularizer):
         layout: As in `PriorInitializer`.
         saveable: Whether to refuse a prior that cannot be saved. `model.save` would only find
             that out after it has emptied its target file.
+
+    Raises:
+        ValueError: If an argument is invalid, or `saveable` is true and the prior cannot be saved.
+            When called, if the prior does not describe the kernel's shape.
 
     Example:
         >>> penalty = kg.PriorRegularizer(kg.VarianceScalingPrior(), strength=0.5)
@@ -81,6 +85,9 @@ class GaborRegularizer(PriorRegularizer):
         image_shape: As in `GaborInitializer`.
         saveable: As in `PriorRegularizer`.
 
+    Raises:
+        ValueError: As in `PriorRegularizer`.
+
     Example:
         >>> layer = keras.layers.Conv1D(32, 80, kernel_regularizer=kg.GaborRegularizer())
     """
@@ -119,6 +126,14 @@ class GaborRegularizer(PriorRegularizer):
 @register
 class FeatureSpecificRegularizer(PriorRegularizer):
     """Pulls a classifier's last layer towards the mean of a `FeatureSpecificPrior`.
+
+    Args:
+        prior: The head's prior, such as a `FeatureSpecificInitializer`'s `prior`.
+        strength: As in `PriorRegularizer`.
+        layout: As in `PriorInitializer`.
+
+    Raises:
+        ValueError: If `prior` is of another class, or as in `PriorRegularizer`.
 
     Example:
         >>> prior = kg.FeatureSpecificPrior.from_features(np.eye(4), [0, 0, 1, 1])

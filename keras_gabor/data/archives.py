@@ -138,7 +138,7 @@ def read_archive(path: Path, shape: Shape | None) -> Dataset:
         shapes = {key: array.shape for key, array in arrays.items()}
         raise ValueError(
             "Expected examples and class labels of one length, such as the arrays x_train and "
-            f"y_train, or x and y. Received: {shapes}. " + objects * bool(pickled)
+            f"y_train, or x and y. Received: {shapes}. " + (objects if pickled else "")
         )
     unused = {key: array for key, array in arrays.items() if not any(key in pair for pair in keys)}
     if len(keys) == 1 and any(role_of(key) == "test" for key in pickled):

@@ -48,7 +48,7 @@ def read(path: str | Path, shape: Shape | None = None, sample_rate: int | None =
 
 
 def load(path: str | Path, image_shape: Shape | None = None) -> tuple[Split, Split]:
-    """Return `(x_train, y_train), (x_test, y_test)`: inputs with channels last, and class indices.
+    """Read labelled images or signals from a file or a folder.
 
     Without a test split, a fixed fifth of each class is held out. An `.npz` file's values are
     left as they are. Image files give pixels from 0 to 255: uint8, or float32 if any image has
@@ -60,6 +60,18 @@ def load(path: str | Path, image_shape: Shape | None = None) -> tuple[Split, Spl
         image_shape: The `(height, width, channels)` that a folder's images are brought to, or the
             `(samples, channels)` of its sounds. By default images get their median size, reduced
             to at most 64 pixels a side.
+
+    Returns:
+        `(x_train, y_train), (x_test, y_test)`: inputs with channels last, and class indices.
+
+    Raises:
+        FileNotFoundError: If nothing is at `path`.
+        ValueError: If the data is damaged or over 4 GiB, or its classes or splits are unclear.
+
+    Example:
+        >>> from importlib import resources
+        >>> path = resources.files("keras_gabor.data") / "fashion_mnist_sample.npz"
+        >>> (x_train, y_train), (x_test, y_test) = kg.data.load(path)
     """
     dataset = read(path, None if image_shape is None else tuple(image_shape))
     for warning in dataset.notes.warnings:
@@ -69,8 +81,16 @@ def load(path: str | Path, image_shape: Shape | None = None) -> tuple[Split, Spl
 
 
 def load_sample() -> tuple[Split, Split]:
-    """Return 3,000 training and 1,000 test images of Fashion-MNIST, as uint8, with no download.
+    """Load 3,000 training and 1,000 test images of Fashion-MNIST, as uint8, with no download.
 
     Fashion-MNIST is by Xiao, Rasul and Vollgraf (Zalando SE, 2017), under the MIT licence.
+
+    Returns:
+        `(x_train, y_train), (x_test, y_test)`, as `load` does.
+
+    Example:
+        >>> (x_train, y_train), (x_test, y_test) = kg.data.load_sample()
+        >>> x_train.shape
+        (3000, 28, 28, 1)
     """
     return load(SAMPLE)

@@ -94,7 +94,6 @@ def read_sounds(
 
     sounds = list(map(read, files))
     done = ", ".join(f"{count:,} were {change}" for change, count in changes.items() if count)
-    notes.remarks.append(
-        f"Each sound lasts {length / rate:.2f} s at {rate:,} Hz{': ' * bool(done)}{done}."
-    )
+    summary = f"Each sound lasts {length / rate:.2f} s at {rate:,} Hz"
+    notes.remarks.append(f"{summary}: {done}." if done else f"{summary}.")
     return sounds

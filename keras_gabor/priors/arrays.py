@@ -6,6 +6,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from keras_gabor.checks import check_shape, invalid
 
@@ -17,7 +18,7 @@ def encode_array(array: np.ndarray) -> dict[str, Any]:
     return {"shape": list(array.shape), "float32": data}
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: ArrayLike | dict[str, Any]) -> np.ndarray:
     """Return a finite, read-only float32 copy of an array, or of its encoding."""
     if isinstance(value, dict):
         shape = check_shape(value.get("shape", [None]), f"{name}.shape")

@@ -13,7 +13,7 @@ import numpy as np
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_shape, invalid
 from keras_gabor.priors.configs import encode
-from keras_gabor.priors.distributions.sources import Origin, is_source
+from keras_gabor.priors.distributions.sources import Distribution, Origin, is_source
 from keras_gabor.seeds import Seed, make_generator
 
 if TYPE_CHECKING:
@@ -46,57 +46,124 @@ class Prior(abc.ABC):
     """An immutable distribution over one layer's weights, shaped `(*size, inputs, outputs)`.
 
     A subclass is a frozen dataclass that defines `draw`, `energy` and `log_peak`. Its fields
-    are its config.
+    are its config. Each method raises a `ValueError` for a shape that the prior does not describe.
+
+    Example:
+        >>> prior: kg.Prior = kg.VarianceScalingPrior().replace(scale=1.0)
+        >>> round(float(prior.log_prob(np.zeros((1, 1)))), 3)
+        -0.919
     """
 
     @abc.abstractmethod
     def draw(self, shape: Shape, random: Random, xp: ModuleType) -> Tensor:
-        """Draw from the density, with the array namespace `xp` (NumPy or `keras.ops`).
+        """Draw from the density.
 
-        `random` has `random`, `standard_normal`, `standard_t` and `laplace`, as a NumPy
-        `Generator` does.
+        Args:
+            shape: The kernel's shape.
+            random: Has NumPy's `random`, `standard_normal`, `standard_t` and `laplace` methods.
+            xp: The array namespace to compute with: NumPy or `keras.ops`.
+
+        Returns:
+            A kernel, as an array of `xp`.
         """
 
     @abc.abstractmethod
     def energy(self, kernel: Tensor) -> Tensor:
-        """Return `log_peak - log_prob` of a tensor, in `keras.ops`."""
+        """Compute the penalty of a kernel, in `keras.ops`.
+
+        Args:
+            kernel: A tensor of 32 bits or more.
+
+        Returns:
+            The scalar `log_peak - log_prob`.
+        """
 
     @abc.abstractmethod
     def log_peak(self, shape: Shape) -> float:
-        """Return the highest log density of any kernel of this shape, or a bound above it.
+        """Find the highest log density of any kernel.
 
-        It is 0 for a TFP distribution that has no known mode. Only then can `energy` be negative.
+        Args:
+            shape: The kernel's shape.
+
+        Returns:
+            That density, or a bound above it. It is 0 for a TFP distribution that has no known
+            mode, and only then can `energy` be negative.
         """
 
     def sample(self, shape: Shape, *, seed: Seed = None) -> np.ndarray:
-        """Return a float32 array. A seed gives the same draw on every back end."""
+        """Draw a kernel to start training from.
+
+        Args:
+            shape: The kernel's shape.
+            seed: An integer, a Keras or NumPy generator, or None. It acts alike on every back end.
+
+        Returns:
+            A float32 array.
+
+        Raises:
+            ValueError: If the shape or the seed is invalid.
+        """
         return np.asarray(self.draw(check_shape(shape), make_generator(seed), np), "float32")
 
     def log_prob(self, kernel: Tensor) -> Tensor:
-        """Return the normalized log density of a whole kernel, as a differentiable scalar."""
+        """Compute the normalized log density.
+
+        Args:
+            kernel: An array or a tensor.
+
+        Returns:
+            A differentiable scalar, for the whole kernel.
+        """
         kernel = widen(kernel)
         return self.log_peak(tuple(kernel.shape)) - self.energy(kernel)
 
-    def marginal(self, shape: Shape) -> Any:
-        """Return the TFP distribution over the kernel alone. Its density is `log_prob`."""
+    def marginal(self, shape: Shape) -> Distribution:
+        """Make the TFP distribution over the kernel alone.
+
+        Args:
+            shape: The kernel's shape.
+
+        Returns:
+            A `tfd.Distribution` whose density is `log_prob`.
+
+        Raises:
+            RuntimeError: If the back end is not TensorFlow.
+        """
         from keras_gabor.priors.marginal import Marginal
 
         return Marginal(self, check_shape(shape))
 
-    def distribution(self, shape: Shape) -> Any:
-        """Return a `tfd.JointDistribution` of the prior's latents, if any, and `"kernel"`."""
+    def distribution(self, shape: Shape) -> Distribution:
+        """Make the TFP distribution over the kernel and the prior's latents, if it has any.
+
+        Args:
+            shape: The kernel's shape.
+
+        Returns:
+            A `tfd.JointDistribution` whose node `"kernel"` is the weights.
+
+        Raises:
+            RuntimeError: If the back end is not TensorFlow.
+        """
         shape = check_shape(shape)
         joint = self._joint(shape)
         joint.origin = Origin(self, "distribution", shape)
         return joint
 
-    def _joint(self, shape: Shape) -> Any:
+    def _joint(self, shape: Shape) -> Distribution:
         from keras_gabor.tfp import tfd
 
         return tfd.JointDistributionNamed({"kernel": self.marginal(shape)})
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with some settings changed."""
+        """Change some settings.
+
+        Args:
+            **changes: New values, by the names of the constructor's arguments.
+
+        Returns:
+            A new prior.
+        """
         return dataclasses.replace(self, **changes)
 
     @override
@@ -104,10 +171,29 @@ class Prior(abc.ABC):
         return {name: value for name, value in vars(self).items() if name != "_per_shape"}
 
     def get_config(self) -> dict[str, Any]:
+        """Describe the prior for saving.
+
+        Returns:
+            Its settings, as JSON types.
+
+        Raises:
+            ValueError: If it holds a TFP distribution or a function that cannot be saved.
+        """
         return encode(self)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        """Rebuild a saved prior.
+
+        Args:
+            config: What `get_config` returned.
+
+        Returns:
+            An equal prior.
+
+        Raises:
+            ValueError: If the config is damaged, or is from a later version.
+        """
         try:
             return cls(**config)
         except (TypeError, KeyError, AttributeError) as error:
@@ -132,7 +218,7 @@ def check_saveable(prior: Prior) -> None:
         raise ValueError(f"{error} {remedy}") from error
 
 
-def as_prior(value: Any, kind: type[Prior] = Prior) -> Any:
+def as_prior(value: object, kind: type[Prior] = Prior) -> Any:
     """Return a prior of the class `kind`, given one or what `serialize_prior` wrote."""
     if isinstance(value, dict):
         # Only a registered prior can be named, so a file cannot import or call anything else.

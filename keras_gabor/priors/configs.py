@@ -23,6 +23,6 @@ def encode(value: Any) -> Any:
     return value
 
 
-def settle(settings: Any, **values: Any) -> None:
+def settle(settings: object, **values: object) -> None:
     """Store checked values on a frozen dataclass, from its `__post_init__`."""
     vars(settings).update(values)

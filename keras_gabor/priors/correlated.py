@@ -28,6 +28,9 @@ class CorrelatedPrior(Prior):
         length: The correlation length, in pixels.
         scale: The variance times the fan-in.
 
+    Raises:
+        ValueError: If `length` is not in (0, 1000], or `scale` is not positive.
+
     Example:
         >>> kg.CorrelatedPrior(length=1.0).sample((3, 3, 16, 32), seed=0).shape
         (3, 3, 16, 32)

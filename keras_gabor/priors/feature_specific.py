@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from typing import Any, override
+from collections.abc import Callable
+from typing import override
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from keras_gabor.backend import Shape
+from keras_gabor.backend import Shape, Tensor
 from keras_gabor.checks import check_choice, check_number, invalid
 from keras_gabor.priors.arrays import as_array
 from keras_gabor.priors.base import per_shape, register
@@ -21,14 +23,17 @@ class FeatureSpecificPrior(NormalPrior):
     """A Gaussian over a model's last layer, centred on what each feature says of each target.
 
     Build one with `from_features`. It holds statistics, never examples. A shape of rank 1 refers
-    to the bias, which is drawn without noise and has a deviation of 1 in the density.
+    to the bias, which is drawn without noise and has a variance of 1 in the density.
 
     Args:
         mean: The kernel's mean, `(features, outputs)`.
-        stddev: The deviation of each weight in the density.
+        stddev: The standard deviation of each weight in the density.
         bias: The bias's mean, `(outputs,)`. Zero if None.
-        noise: The deviation that `sample` uses, as a share of `stddev`.
+        noise: The standard deviation that `sample` uses, as a share of `stddev`.
         rescale: Whether `sample` gives the kernel a mean of 0 and a variance of `2 / features`.
+
+    Raises:
+        ValueError: If an array has the wrong shape or is not finite, or a number is out of range.
 
     Example:
         >>> features = np.array([[2.0, 0.0], [3.0, 1.0], [0.0, 2.0], [1.0, 3.0]])
@@ -64,16 +69,16 @@ class FeatureSpecificPrior(NormalPrior):
     @classmethod
     def from_features(
         cls,
-        features: Any,
-        labels: Any,
+        features: ArrayLike,
+        labels: ArrayLike,
         *,
         preset: str = "default",
         num_outputs: int | None = None,
-        class_counts: Any = None,
+        class_counts: ArrayLike | None = None,
         use_bias: bool = True,
         dropout: float = 0.0,
-        loss: Any = None,
-        sample_weight: Any = None,
+        loss: str | Callable[..., Tensor] | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> "FeatureSpecificPrior":
         """Fit the prior to the head's inputs.
 
@@ -90,6 +95,13 @@ class FeatureSpecificPrior(NormalPrior):
             loss: The Keras loss that training will use. Pass it to regress whole numbers, which
                 are otherwise taken as classes.
             sample_weight: A weight for each example.
+
+        Returns:
+            The fitted prior.
+
+        Raises:
+            ValueError: If the features, labels and weights do not match, or the `"paper"` preset
+                is given anything but one class for each example.
         """
         from keras_gabor.start.solvers.head_priors import prior_from_features
 
@@ -121,7 +133,7 @@ class FeatureSpecificPrior(NormalPrior):
         return kernel
 
     @property
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[object, ...]:
         arrays = (self.mean.shape, self.mean.tobytes(), self.bias.tobytes())
         return (*arrays, self.stddev, self.noise, self.rescale)
 

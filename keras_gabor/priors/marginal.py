@@ -6,7 +6,8 @@ from typing import Any
 import keras
 
 from keras_gabor.backend import Shape, Tensor
-from keras_gabor.priors.distributions.sources import Origin
+from keras_gabor.priors.base import Prior
+from keras_gabor.priors.distributions.sources import Bijector, Distribution, Origin
 from keras_gabor.tfp import tf, tfd, tfp
 
 
@@ -40,7 +41,7 @@ class TensorRandom:
         self._seed, seed = tfp.random.split_seed(self._seed)
         return seed
 
-    def sample(self, distribution: Any, size: Shape) -> Tensor:
+    def sample(self, distribution: Distribution, size: Shape) -> Tensor:
         return distribution.sample(size, seed=self.next_seed())
 
     def random(self, size: Shape) -> Tensor:
@@ -59,7 +60,7 @@ class TensorRandom:
 class Marginal(tfd.Distribution):  # type: ignore[name-defined]
     """The density of a prior over kernels of one shape."""
 
-    def __init__(self, prior: Any, shape: Shape, name: str = "Marginal") -> None:
+    def __init__(self, prior: Prior, shape: Shape, name: str = "Marginal") -> None:
         prior.log_peak(shape)  # Refuses a shape that the prior does not describe.
         self._prior, self._shape = prior, tuple(shape)
         self.origin = Origin(prior, "marginal", tuple(shape))
@@ -73,22 +74,24 @@ class Marginal(tfd.Distribution):  # type: ignore[name-defined]
         )
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
+    def _parameter_properties(
+        cls, dtype: tf.DType, num_classes: int | None = None
+    ) -> dict[str, Any]:
         return {}
 
-    def _event_shape(self) -> Any:
+    def _event_shape(self) -> tf.TensorShape:
         return tf.TensorShape(self._shape)
 
     def _event_shape_tensor(self) -> Tensor:
         return tf.constant(self._shape, tf.int32)
 
-    def _default_event_space_bijector(self) -> Any:
+    def _default_event_space_bijector(self) -> Bijector:
         return tfp.bijectors.Identity()
 
     def _log_prob(self, kernels: Tensor) -> Tensor:
         return map_batch(self._prior.log_prob, [kernels], len(self._shape))
 
-    def _sample_n(self, n: Tensor, seed: Any = None) -> Tensor:
+    def _sample_n(self, n: Tensor, seed: Tensor = None) -> Tensor:
         def draw(seed: Tensor) -> Tensor:
             return self._prior.draw(tuple(self._shape), TensorRandom(seed), keras.ops)
 

@@ -23,9 +23,12 @@ class PositionPrior(NormalPrior):
 
     Args:
         grid: How many tokens lie along each axis, such as `(14, 14)` for the patches of an image.
-        amplitude: Of the sinusoids. It should be near the deviation of the tokens themselves.
-        stddev: The deviation of each weight about its sinusoid, as a share of `amplitude`.
+        amplitude: Of the sinusoids. It should be near the tokens' own standard deviation.
+        stddev: Each weight's standard deviation about its sinusoid, as a share of `amplitude`.
         base: Frequencies fall from one radian a token to about `1 / base`.
+
+    Raises:
+        ValueError: If a setting is out of its range.
 
     Example:
         >>> start = kg.PriorInitializer(kg.PositionPrior((8, 8)))
@@ -49,7 +52,17 @@ class PositionPrior(NormalPrior):
         )
 
     def mean(self, shape: Shape) -> np.ndarray:
-        """Return the sinusoids, for a table of this shape."""
+        """Compute the sinusoids.
+
+        Args:
+            shape: The table's shape.
+
+        Returns:
+            A float32 array of that shape.
+
+        Raises:
+            ValueError: If the table has fewer tokens than the grid.
+        """
         count, num_cells = math.prod(shape[:-1]), math.prod(self.grid)
         if count < num_cells:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self, override
 
@@ -35,6 +36,9 @@ class VarianceScalingPrior(Prior):
         family: `"normal"`, `"student_t"` or `"laplace"`. All three have the same variance.
         degrees_of_freedom: Of the Student-t. Above 2, so that it has a variance.
 
+    Raises:
+        ValueError: If a setting is out of its range.
+
     Example:
         >>> prior = kg.VarianceScalingPrior.from_preset("glorot", family="laplace")
         >>> prior.variance((100, 300))
@@ -60,11 +64,26 @@ class VarianceScalingPrior(Prior):
         )
 
     @classmethod
-    def from_preset(cls, name: str, *, activation: Any = None, **changes: Any) -> Self:
-        """Return the `"he"`, `"glorot"` or `"lecun"` prior.
+    def from_preset(
+        cls,
+        name: str,
+        *,
+        activation: str | Callable[[Tensor], Tensor] | None = None,
+        **changes: Any,
+    ) -> Self:
+        """Make a well-known prior.
 
-        Given a Keras `activation` f, the scale becomes `1 / E[f(z)²]` for a standard normal z,
-        which keeps the variance from one layer to the next: 2 for ReLU and 1 for linear.
+        Args:
+            name: `"he"`, `"glorot"` or `"lecun"`.
+            activation: A Keras activation f. The scale becomes `1 / E[f(z)²]` for a standard normal
+                z, which keeps the variance from one layer to the next: 2 for ReLU and 1 for linear.
+            **changes: Settings that replace the preset's.
+
+        Returns:
+            The prior.
+
+        Raises:
+            ValueError: If the name or the activation is unknown, or a setting is invalid.
         """
         scale, mode = PRESETS[check_choice("name", name, PRESETS)]
         if activation is not None:
@@ -75,7 +94,14 @@ class VarianceScalingPrior(Prior):
         return cls(scale, mode).replace(**changes)
 
     def variance(self, shape: Shape) -> float:
-        """Return the variance of each weight in a kernel of this shape."""
+        """Divide the scale by the fan.
+
+        Args:
+            shape: The kernel's shape.
+
+        Returns:
+            The variance of each weight.
+        """
         fan_in, fan_out = fans(shape)
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2, "none": 1}
         return self.scale / fan[self.mode]

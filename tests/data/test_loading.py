@@ -301,8 +301,8 @@ def test_damage_anywhere_is_named_or_harmless(save, colour, tmp_path):
     save(path, x=colour[0][:, :8, :8], y=colour[1])
     content, expected = path.read_bytes(), kg.data.load(path)
     damaged = [content[:size] for size in (0, 30, len(content) // 2, len(content) - 1)]
-    for place in [*range(0, 200, 3), *range(200, len(content), 7)]:
-        damaged.append(content[:place] + bytes([content[place] ^ 255]) + content[place + 1 :])
+    for index in [*range(0, 200, 3), *range(200, len(content), 7)]:
+        damaged.append(content[:index] + bytes([content[index] ^ 255]) + content[index + 1 :])
     messages = []
     for version in damaged:
         path.write_bytes(version)

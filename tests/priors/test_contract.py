@@ -101,8 +101,8 @@ def test_density_is_that_of_its_draws(case):
     prior, shape = case
     random = np.random.default_rng(0)
     draws = np.stack([prior.draw(shape, random, np) for _ in range(400)]).astype("float32")
-    slopes = gradient(lambda w: ops.sum(ops.vectorized_map(prior.log_prob, w)), draws)
-    assert np.mean(draws * slopes) == pytest.approx(-1, abs=0.06)
+    gradients = gradient(lambda w: ops.sum(ops.vectorized_map(prior.log_prob, w)), draws)
+    assert np.mean(draws * gradients) == pytest.approx(-1, abs=0.06)
 
 
 def test_gradient_matches_finite_differences(case):

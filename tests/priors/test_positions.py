@@ -10,7 +10,7 @@ import keras_gabor as kg
 def sinusoids():
     """The table of a class token and a 2×3 grid, at a base of 100."""
     rows = [
-        [wave(place * rate) for rate in (1, 0.1) for place in cell for wave in (np.sin, np.cos)]
+        [wave(index * rate) for rate in (1, 0.1) for index in cell for wave in (np.sin, np.cos)]
         for cell in np.ndindex(2, 3)
     ]
     return np.vstack([np.zeros(8), rows])

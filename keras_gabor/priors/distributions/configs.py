@@ -10,6 +10,8 @@ import numpy as np
 from keras_gabor.checks import check_choice, check_shape, invalid
 from keras_gabor.priors.arrays import as_array, encode_array
 from keras_gabor.priors.distributions.sources import (
+    Bijector,
+    Distribution,
     Origin,
     ShapeFunction,
     inherits_from_tfp,
@@ -25,7 +27,7 @@ REGISTER = (
 )
 
 
-def _tfp_class(kind: str, name: Any) -> Any:
+def _tfp_class(kind: str, name: object) -> type:
     """Return TFP's own `"distribution"` or `"bijector"` of this name. A file can name no other."""
     from keras_gabor.tfp import tfd, tfp
 
@@ -36,7 +38,7 @@ def _tfp_class(kind: str, name: Any) -> Any:
     return found
 
 
-def _arguments(made: Any) -> dict[str, Any]:
+def _arguments(made: Distribution | Bijector) -> dict[str, Any]:
     """The arguments that made a distribution or a bijector, less its default functions."""
     defaults = [item.default for item in inspect.signature(type(made).__init__).parameters.values()]
     return {
@@ -53,7 +55,7 @@ def _encode_origin(origin: Origin) -> dict[str, Any]:
     return {"prior": prior, "method": origin.method, "shape": list(origin.shape)}
 
 
-def _decode_origin(config: dict[str, Any]) -> Any:
+def _decode_origin(config: dict[str, Any]) -> Distribution:
     from keras_gabor.priors.base import as_prior
 
     method = check_choice("method", config["method"], ["distribution", "marginal"])
@@ -108,7 +110,7 @@ def _decode_argument(value: Any) -> Any:
     return tf.as_dtype(value["dtype"]) if "dtype" in value else as_array("parameters", value)
 
 
-def encode_source(source: Any) -> dict[str, Any]:
+def encode_source(source: Distribution | ShapeFunction) -> dict[str, Any]:
     """Encode a TFP distribution or a `ShapeFunction`."""
     if isinstance(source, ShapeFunction):
         if source.name is None:
@@ -127,7 +129,7 @@ def encode_source(source: Any) -> dict[str, Any]:
     return config
 
 
-def as_distribution(value: Any) -> Any:
+def as_distribution(value: object) -> Distribution:
     """Return a TFP distribution, given one or its encoding."""
     if is_tfp_distribution(value):
         return value
@@ -150,7 +152,7 @@ def _registered_function(name: str) -> ShapeFunction:
     return ShapeFunction(function, name)
 
 
-def as_source(value: Any) -> Any:
+def as_source(value: Any) -> Distribution | ShapeFunction:
     """Return a TFP distribution or a `ShapeFunction`, given one, a function or an encoding."""
     if is_source(value):
         return value

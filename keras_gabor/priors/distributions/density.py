@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from keras import ops
@@ -13,6 +12,7 @@ from keras import ops
 from keras_gabor.backend import Shape, Tensor, dtype_of, outside_trace
 from keras_gabor.priors.distributions.joint import JointDensity
 from keras_gabor.priors.distributions.nodes import Nodes
+from keras_gabor.priors.distributions.sources import Distribution
 from keras_gabor.priors.distributions.support import NUM_DRAWS, Support, find_support
 from keras_gabor.seeds import sample_on_host
 from keras_gabor.tfp import tf, tfd
@@ -26,7 +26,7 @@ class KernelDensity:
         nodes: None unless the distribution is a joint one.
     """
 
-    def __init__(self, distribution: Any, shape: Shape) -> None:
+    def __init__(self, distribution: Distribution, shape: Shape) -> None:
         self.distribution = distribution
         is_joint = isinstance(distribution, tfd.JointDistribution)
         self.nodes = Nodes(distribution) if is_joint else None
@@ -73,7 +73,7 @@ class KernelDensity:
             return pool.submit(JointDensity, self.nodes, math.prod(self.repeats)).result()
 
     @property
-    def _weights(self) -> Any:
+    def _weights(self) -> Distribution:
         """A distribution with the weights' type and support."""
         return self.distribution if self._joint is None else self._joint.conditional
 

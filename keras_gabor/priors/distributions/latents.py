@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar, override
+from typing import ClassVar, override
 
 import numpy as np
 
 from keras_gabor.backend import Shape, Tensor, to_numpy
 from keras_gabor.priors.distributions.nodes import Nodes, Values, innermost
+from keras_gabor.priors.distributions.sources import Bijector, Distribution
 from keras_gabor.priors.distributions.support import default_bijector, find_ends
 from keras_gabor.tfp import tf, tfd, tfp
 
@@ -29,9 +30,9 @@ class Latent:
     """
 
     name: str
-    dtype: Any
+    dtype: tf.DType
     typical: np.ndarray
-    bijector: Any = None
+    bijector: Bijector | None = None
     outcomes: np.ndarray | None = None
     is_point: ClassVar[bool] = False  # Whether an optimizer gives it no spread.
 
@@ -82,7 +83,7 @@ class WishartLatent(Latent):
         return (diagonal.shape[-1] + 1) * tf.reduce_sum(tf.math.log(diagonal), axis=-1)
 
 
-def _outcomes(distribution: Any) -> np.ndarray | None:
+def _outcomes(distribution: Distribution) -> np.ndarray | None:
     match innermost(distribution):
         case tfd.Bernoulli():
             return np.arange(2)
@@ -95,7 +96,7 @@ def _outcomes(distribution: Any) -> np.ndarray | None:
     return None
 
 
-def _bijector(distributions: list[Any], draws: np.ndarray) -> Any:
+def _bijector(distributions: list[Distribution], draws: np.ndarray) -> Bijector | None:
     """Return a map on to the support. That of a scale is `exp`, where TFP's is often softplus."""
     bijectors = tfp.bijectors
     match innermost(distributions[0]):
@@ -119,7 +120,7 @@ def _bijector(distributions: list[Any], draws: np.ndarray) -> Any:
     return bijectors.Identity()
 
 
-def _latent(name: str, distributions: list[Any], values: list[Tensor]) -> Latent:
+def _latent(name: str, distributions: list[Distribution], values: list[Tensor]) -> Latent:
     first = distributions[0]
     if isinstance(first, tfd.JointDistribution):
         raise ValueError(
@@ -145,7 +146,7 @@ def _latent(name: str, distributions: list[Any], values: list[Tensor]) -> Latent
     return kind(name, first.dtype, np.asarray(typical, "float32"), bijector)
 
 
-def is_deterministic(distribution: Any) -> bool:
+def is_deterministic(distribution: Distribution) -> bool:
     return isinstance(innermost(distribution), tfd.Deterministic | tfd.VectorDeterministic)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from keras_gabor.backend import Shape, Tensor
+from keras_gabor.priors.distributions.sources import Distribution
 from keras_gabor.tfp import tf, tfd
 
 type Values = dict[str, Tensor]  # By the node's name.
@@ -22,7 +23,7 @@ class Nodes:
         kernel: The name of the node that is the weights.
     """
 
-    def __init__(self, joint: Any) -> None:
+    def __init__(self, joint: Distribution) -> None:
         self._joint = joint
         self.names: list[str] = list(joint._flat_resolve_names())
         self.kernel = "kernel" if "kernel" in self.names else self._last()
@@ -46,7 +47,7 @@ class Nodes:
             raise ValueError(f"The node {self.kernel!r} must be one tensor, to be the weights.")
         return kernel
 
-    def given(self, values: Values, seed: int = 0) -> tuple[dict[str, Any], Values]:
+    def given(self, values: Values, seed: int = 0) -> tuple[dict[str, Distribution], Values]:
         """Return each node's distribution and value. A node that `values` lacks is drawn."""
         value = self._joint._model_unflatten([values.get(name) for name in self.names])
         distributions, drawn = self._joint.sample_distributions(value=value, seed=(0, seed))
@@ -71,14 +72,14 @@ def array_terms(node: str, array: Tensor) -> Terms:
     return Terms(node, functools.partial(tf.reduce_sum, array), math.prod(array.shape))
 
 
-def innermost(distribution: Any) -> Any:
+def innermost(distribution: Distribution) -> Distribution:
     """Look through the wrappers that only repeat a distribution or sum its log density."""
     while isinstance(distribution, tfd.Independent | tfd.Sample | tfd.BatchBroadcast):
         distribution = distribution.distribution
     return distribution
 
 
-def _repeats_first(sample: Any, value: Tensor) -> Tensor:
+def _repeats_first(sample: Distribution, value: Tensor) -> Tensor:
     """Move a `Sample`'s own axes before its batch, where the inner distribution broadcasts."""
     axes = list(range(len(value.shape)))
     own = len(axes) - len(sample.event_shape)
@@ -87,7 +88,7 @@ def _repeats_first(sample: Any, value: Tensor) -> Tensor:
     return tf.transpose(value, axes[:batch] + axes[own:inner] + axes[batch:own] + axes[inner:])
 
 
-def _summed_normal(normal: Any, value: Tensor, axes: Shape) -> Tensor:
+def _summed_normal(normal: Distribution, value: Tensor, axes: Shape) -> Tensor:
     """Along axes that share a mean and a scale, the values count only by their two moments.
 
     Those do not depend on the latents, so a grid of scales then costs no pass over the kernel.
@@ -108,7 +109,7 @@ def _summed_normal(normal: Any, value: Tensor, axes: Shape) -> Tensor:
     return count * tf.reduce_sum(normal.log_prob(mean) - scatter / 2, axes)
 
 
-def split_log_prob(node: str, distribution: Any, value: Tensor) -> Iterator[Terms]:
+def split_log_prob(node: str, distribution: Distribution, value: Tensor) -> Iterator[Terms]:
     """Yield arrays that sum to `distribution.log_prob(value)`, as finely split as they can be."""
     match distribution:
         case tfd.Independent() | tfd.BatchBroadcast():

@@ -1,8 +1,9 @@
 """Any TFP distribution, as a prior."""
 
 import dataclasses
+from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, override
+from typing import TYPE_CHECKING, override
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from keras_gabor.priors.base import Prior, Random, as_prior, per_shape, register
 from keras_gabor.priors.configs import settle
 from keras_gabor.priors.distributions.configs import as_source
 from keras_gabor.priors.distributions.sources import (
+    Distribution,
     ShapeFunction,
     is_function,
     is_tfp_distribution,
@@ -21,7 +23,7 @@ from keras_gabor.seeds import Seed, make_generator, sample_on_host
 if TYPE_CHECKING:
     from keras_gabor.priors.distributions.density import KernelDensity
 
-type PriorLike = Any  # A `Prior`, a TFP distribution, or a function from a shape to one.
+type PriorLike = Prior | Distribution | Callable[[Shape], Distribution]
 
 
 @register
@@ -43,6 +45,10 @@ class DistributionPrior(Prior):
             classes and numbers, if a prior of ours made it, or if it is a function that is
             registered with Keras.
 
+    Raises:
+        ValueError: If `source` is neither a distribution nor a function. One that does not fit a
+            kernel's shape, or has no density that training can follow, is refused on first use.
+
     Example:
         >>> import tensorflow_probability as tfp
         >>> prior = kg.DistributionPrior(tfp.distributions.Logistic(0.0, 0.05))
@@ -50,7 +56,7 @@ class DistributionPrior(Prior):
         (8, 4)
     """
 
-    source: Any
+    source: Distribution | Callable[[Shape], Distribution]
 
     def __post_init__(self) -> None:
         settle(self, source=as_source(self.source))
@@ -100,7 +106,7 @@ class DistributionPrior(Prior):
         return 0.0 if density.log_peak is None else density.log_peak
 
     @override
-    def marginal(self, shape: Shape) -> Any:
+    def marginal(self, shape: Shape) -> Distribution:
         from keras_gabor.tfp import tfd
 
         density = self._density(shape)
@@ -110,7 +116,7 @@ class DistributionPrior(Prior):
         return tfd.Sample(whole, density.repeats)
 
 
-def is_prior_like(value: Any) -> bool:
+def is_prior_like(value: object) -> bool:
     return isinstance(value, Prior) or is_tfp_distribution(value) or is_function(value)
 
 

@@ -1,13 +1,13 @@
 """Where a TFP distribution has a density, and how a penalty stays finite everywhere else."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from keras import ops
 
 from keras_gabor.backend import Tensor, dtype_of, to_numpy
 from keras_gabor.priors.distributions.nodes import innermost
+from keras_gabor.priors.distributions.sources import Bijector, Distribution
 from keras_gabor.tfp import tfd
 
 FAR = 1e30  # Stands for infinity, which a bijector may turn into NaN.
@@ -16,7 +16,7 @@ MARGIN = 1e-6  # How near a weight may come to a bound or a pole, in interquarti
 ROUNDING = 5e-7  # A few roundings of float32.
 
 
-def default_bijector(distribution: Any) -> Any:
+def default_bijector(distribution: Distribution) -> Bijector | None:
     """Return TFP's map from all real values to the support, or None if it has none."""
     try:
         return distribution.experimental_default_event_space_bijector()
@@ -24,13 +24,13 @@ def default_bijector(distribution: Any) -> Any:
         return None
 
 
-def find_ends(distribution: Any, draws: np.ndarray) -> np.ndarray | None:
+def find_ends(distribution: Distribution, draws: np.ndarray) -> np.ndarray | None:
     """Return where the support of each number starts and ends, or None if it is no interval."""
     ends = ends_by_bijector(distribution)
     return _ends_by_trial(distribution, draws) if ends is None else ends
 
 
-def ends_by_bijector(distribution: Any) -> np.ndarray | None:
+def ends_by_bijector(distribution: Distribution) -> np.ndarray | None:
     """Return the ends if TFP maps each number on to an interval of its own."""
     shape = (*distribution.batch_shape, *distribution.event_shape)
     if isinstance(distribution, tfd.Independent | tfd.Sample | tfd.BatchBroadcast):
@@ -50,7 +50,7 @@ def ends_by_bijector(distribution: Any) -> np.ndarray | None:
     return np.where(np.abs(ends) > FAR / 1e10, np.copysign(np.inf, ends), ends)
 
 
-def _ends_by_trial(distribution: Any, draws: np.ndarray) -> np.ndarray | None:
+def _ends_by_trial(distribution: Distribution, draws: np.ndarray) -> np.ndarray | None:
     """Look for a line or a half line: far along one, the density is small but not zero."""
     if (draws == np.round(draws)).all():
         return None
@@ -105,7 +105,7 @@ class Support:
         return ops.sum(excess + ops.square(excess) / 2)
 
 
-def find_support(distribution: Any, draws: np.ndarray) -> Support:
+def find_support(distribution: Distribution, draws: np.ndarray) -> Support:
     """Refuses a distribution whose support training would leave at once."""
     ends, spread = find_ends(distribution, draws), _spread(draws)
     if ends is None or not spread.all():

@@ -8,7 +8,7 @@ from keras_gabor.checks import check_choice, check_number
 from keras_gabor.priors.configs import settle
 from keras_gabor.priors.gabor.ranges import Length, bounds, check_length, check_range
 
-MAX_COLOUR_CHANNELS = 4
+MAX_COLOUR_CHANNELS = 4  # RGBA.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +19,16 @@ class GaborColour:
         scheme: `"opponent"` gives a coloured filter a hue, with gains that sum to zero. Above
             four channels, it gives every channel a normal gain and a phase of its own.
             `"gains"` is the paper's Algorithm 1, a uniform gain for each channel.
-        share: The chance that a filter is coloured.
-        wavelength: The chance is in full from this wavelength up, and zero under two thirds of it.
+        share: The probability that a filter is coloured.
+        wavelength: `share` holds from this wavelength up, and falls to 0 at two thirds of it.
         grey_gains: For `"gains"`, the range of a grey filter's gains.
         colour_gains: For `"gains"`, the range of a coloured filter's gains.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> grey_filters = kg.GaborPrior(colour=kg.GaborColour(share=0.0))
     """
 
     scheme: str = "opponent"
@@ -42,13 +48,31 @@ class GaborColour:
         )
 
     def is_free(self, num_pixels: int, channels: int) -> bool:
-        """Whether the channels are features rather than colours, and so independent."""
+        """Tell features from colours.
+
+        Args:
+            num_pixels: Of one filter.
+            channels: The number of input channels.
+
+        Returns:
+            Whether the channels are features, and so independent.
+        """
         return self.scheme == "opponent" and (channels > MAX_COLOUR_CHANNELS or num_pixels == 1)
 
     def gains(
         self, coloured: np.ndarray, hue: np.ndarray, channels: int, random: np.random.Generator
     ) -> np.ndarray:
-        """Return `(channels, filters)` gains. A hue is in turns."""
+        """Give each filter a gain for each channel.
+
+        Args:
+            coloured: Whether each filter is coloured.
+            hue: Of each filter, in turns.
+            channels: The number of input channels.
+            random: Draws the gains of the `"gains"` scheme.
+
+        Returns:
+            An array of shape `(channels, filters)`.
+        """
         if channels == 1:
             return np.ones((1, len(hue)))
         if self.scheme == "opponent":
@@ -58,7 +82,14 @@ class GaborColour:
         return low + (high - low) * random.random((channels, len(hue)))
 
     def powers(self, channels: int) -> np.ndarray:
-        """Return the mean square gain on and off the grey axis, for grey and coloured filters."""
+        """Compute the mean square gains.
+
+        Args:
+            channels: The number of input channels.
+
+        Returns:
+            A row for grey filters and one for coloured ones: on the grey axis, and off it.
+        """
         if channels == 1:
             return np.array([[1.0, 0.0], [1.0, 0.0]])
         if self.scheme == "opponent":

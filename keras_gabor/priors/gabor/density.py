@@ -7,8 +7,8 @@ from keras_gabor.backend import Shape
 from keras_gabor.checks import check_choice, check_count, check_number, invalid
 from keras_gabor.priors.configs import settle
 
-MAX_KINDS = 32
-NUM_GAUSSIAN_COMPONENTS = 256
+MAX_KINDS = 32  # Each kind costs a pass over all components.
+NUM_GAUSSIAN_COMPONENTS = 256  # Saved penalties depend on it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,14 @@ class GaborDensity:
             cannot escape the penalty by shrinking. A `"gaussian"` one is a mixture of Gaussians.
             Only that has several noise levels, `length`, `taper` and `kinds`, so it is the
             default where one of those is given.
+
+    Raises:
+        ValueError: If a setting is out of its range, or is one that the `family` lacks.
+
+    Example:
+        >>> prior = kg.GaborPrior(density=kg.GaborDensity(slack=(0.05, 0.5)))
+        >>> prior.density.family
+        'gaussian'
     """
 
     num_components: int | None = None

@@ -1,11 +1,12 @@
 """The Gabor nearest to each filter of a kernel."""
 
 import dataclasses
-from typing import Any
 
+import keras
 import numpy as np
 from scipy import optimize
 
+from keras_gabor.backend import Tensor
 from keras_gabor.network.slots import read_kernel
 from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.function import gabor_pair
@@ -141,7 +142,7 @@ def _phase(coefficients: np.ndarray) -> float:
     return np.arctan2(-sin, cos)
 
 
-def explain(prior: GaborSettings, source: Any) -> Explanation:
+def explain(prior: GaborSettings, source: Tensor | keras.layers.Layer) -> Explanation:
     """Guess each filter's parameters, and refine them by least squares."""
     kernel = read_kernel(source).astype("float64")
     settings = dataclasses.replace(prior, scale=2.0, density=GaborDensity(NUM_COMPONENTS))

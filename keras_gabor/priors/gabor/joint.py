@@ -1,11 +1,10 @@
 """The Gabor prior's generative story, as a TFP joint distribution."""
 
-from typing import Any
-
 import numpy as np
 from keras import ops
 
 from keras_gabor.backend import Tensor
+from keras_gabor.priors.distributions.sources import Bijector, Distribution
 from keras_gabor.priors.gabor.ranges import Range, bounds
 from keras_gabor.priors.gabor.sampler import Sampler
 from keras_gabor.tfp import tf, tfd, tfp
@@ -14,7 +13,7 @@ from keras_gabor.tfp import tf, tfd, tfp
 class _Colours(tfd.Mixture):  # type: ignore[name-defined]
     """Grey or coloured gains. TFP gives a mixture no default bijector, so this adds one."""
 
-    def _default_event_space_bijector(self) -> Any:
+    def _default_event_space_bijector(self) -> Bijector:
         if not isinstance(self.components[0], tfd.Independent):
             return tfp.bijectors.Identity()
         grey, coloured = (component.distribution for component in self.components)
@@ -22,7 +21,7 @@ class _Colours(tfd.Mixture):  # type: ignore[name-defined]
         return tfp.bijectors.Sigmoid(tf.reduce_min(low), tf.reduce_max(high))
 
 
-def _latent(value: Range, width: float, log: bool = False) -> Any:
+def _latent(value: Range, width: float, log: bool = False) -> Distribution:
     if not isinstance(value, tuple):
         return value
     low, high = np.array(bounds(value, width), "float32")
@@ -33,7 +32,7 @@ def _latent(value: Range, width: float, log: bool = False) -> Any:
     return tfd.Uniform(low, high)
 
 
-def _colour(sampler: Sampler, wavelength: Tensor) -> Any:
+def _colour(sampler: Sampler, wavelength: Tensor) -> Distribution:
     """The gains, `(filters, channels)`. Coarse filters are the coloured ones."""
     colour, channels = sampler.prior.colour, sampler.channels
     zeros = tf.zeros_like(wavelength)[..., None] + tf.zeros(channels)
@@ -54,7 +53,7 @@ def _colour(sampler: Sampler, wavelength: Tensor) -> Any:
     return tfd.Independent(_Colours(kinds, parts), 1)
 
 
-def joint_distribution(sampler: Sampler) -> Any:
+def joint_distribution(sampler: Sampler) -> Distribution:
     prior, width, count = sampler.prior, sampler.width, sampler.count
     slices = [count, sampler.channels]
     model = {
@@ -81,7 +80,7 @@ def joint_distribution(sampler: Sampler) -> Any:
     stddev = (np.sqrt(share) * sampler.stddev).astype("float32")
     matrices = ("colour", "offset", "phase") if sampler.free else ("colour", "offset")
 
-    def kernel(**values: Tensor) -> Any:
+    def kernel(**values: Tensor) -> Distribution:
         latents = {name: tf.convert_to_tensor(value, tf.float32) for name, value in values.items()}
         for name in matrices:
             if name in latents:  # The formula has the filters last.

@@ -4,12 +4,14 @@ import dataclasses
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, override
 
+import keras
 import numpy as np
 from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.checks import check_choice
 from keras_gabor.priors.base import Prior, Random, as_prior, per_shape, register
+from keras_gabor.priors.distributions.sources import Distribution
 from keras_gabor.priors.gabor.colour import GaborColour
 from keras_gabor.priors.gabor.density import GaborDensity
 from keras_gabor.priors.gabor.sampler import Sampler
@@ -50,7 +52,7 @@ class GaborPrior(GaborSettings, Prior):
 
     Args:
         orientation: The direction of the wave, in radians from the x axis.
-        sigma: The envelope's deviation along the wave, a length.
+        sigma: The envelope's standard deviation along the wave, a length.
         wavelength: A length.
         phase: In radians.
         aspect: How much faster the envelope falls across the wave than along it.
@@ -59,7 +61,7 @@ class GaborPrior(GaborSettings, Prior):
         lowpass: Filters keep their mean from this wavelength up, and sum to zero under two
             thirds of it. With 0, all keep their mean.
         colour: A `GaborColour`, or a dict of its arguments.
-        noise: The deviation of noise added to each weight before rescaling, the paper's σ_g.
+        noise: The standard deviation of noise added before rescaling, the paper's σ_g.
         quasi_random: Whether a layer's filters are spread evenly over the ranges.
         per_filter: Whether each filter is rescaled, or else the centred layer as a whole.
         falloff: With `per_filter`, norms fall as the wavelength to this power. Images have most
@@ -67,6 +69,9 @@ class GaborPrior(GaborSettings, Prior):
         scale: The variance times the fan-in: one number, or one for each filter.
         image_shape: For a Dense layer on flattened images, their `(height, width, channels)`.
         density: A `GaborDensity`, or a dict of its arguments.
+
+    Raises:
+        ValueError: If a setting is out of its range, or a range's ends are reversed.
 
     Example:
         >>> prior = kg.GaborPrior(wavelength=(3, "2w"))
@@ -80,7 +85,18 @@ class GaborPrior(GaborSettings, Prior):
 
     @classmethod
     def from_preset(cls, name: str, **changes: Any) -> Self:
-        """Return the `"default"` or the `"paper"` prior, with any settings changed."""
+        """Make a named prior.
+
+        Args:
+            name: `"default"` or `"paper"`.
+            **changes: Settings that replace the preset's.
+
+        Returns:
+            The prior.
+
+        Raises:
+            ValueError: If the name is unknown, or a setting is invalid.
+        """
         return cls(**{**PRESETS[check_choice("name", name, PRESETS)], **changes})
 
     @classmethod
@@ -92,25 +108,51 @@ class GaborPrior(GaborSettings, Prior):
         return super().from_config(config)
 
     @classmethod
-    def fit(cls, kernels: Any) -> Self:
-        """Return the prior under which trained filters are most likely.
+    def fit(cls, kernels: Tensor | keras.layers.Layer | list[Tensor | keras.layers.Layer]) -> Self:
+        """Fit a prior to trained filters.
 
         Args:
             kernels: A kernel or a convolution layer, or a list of them with one filter shape.
                 Filters under a tenth of the median norm are dead, and are left out.
+
+        Returns:
+            The prior under which the filters are most likely.
+
+        Raises:
+            ValueError: If the filters differ in shape or are not finite, or fewer than two live.
         """
         from keras_gabor.priors.gabor.fit import fit_prior
 
         return fit_prior(cls(), kernels)
 
-    def explain(self, kernel: Any) -> "Explanation":
-        """Return the most likely Gabor for each filter of a kernel or a convolution layer."""
+    def explain(self, kernel: Tensor | keras.layers.Layer) -> "Explanation":
+        """Find the most likely Gabor for each filter.
+
+        Args:
+            kernel: A convolution's kernel, or the built layer.
+
+        Returns:
+            Arrays with the filters on the last axis: `orientation`, `wavelength`, `phase`, `sigma`,
+            `aspect`, `tilt` and `offset`, the Gabors as a `kernel`, and the share of each filter's
+            power that is `explained`. For 1D filters, also their `response` at `frequencies`.
+
+        Raises:
+            ValueError: If the kernel is not a convolution's, or is not finite.
+        """
         from keras_gabor.priors.gabor.explain import explain
 
         return explain(self, kernel)
 
     @per_shape
     def sampler(self, shape: Shape) -> Sampler:
+        """Apply the settings to one shape.
+
+        Args:
+            shape: The kernel's shape.
+
+        Returns:
+            The object that draws and scores such kernels. Its members may change in any release.
+        """
         return Sampler(self, shape)
 
     @override
@@ -131,9 +173,14 @@ class GaborPrior(GaborSettings, Prior):
         return sampler.mixture.energy(sampler.standardize(ops, kernel))
 
     def misfit(self, kernel: Tensor) -> Tensor:
-        """Return the mean share of a filter's power that lies off its nearest Gabor, from 0 to 1.
+        """Measure how far the filters are from Gabors, whatever their sizes.
 
-        "Nearest" is a soft minimum, so this is differentiable. No filter's size changes it.
+        Args:
+            kernel: An array or a tensor.
+
+        Returns:
+            The mean share of a filter's power that lies off its nearest Gabor, from 0 to 1.
+            "Nearest" is a soft minimum, so this is differentiable.
         """
         kernel = widen(kernel)
         return self.sampler(tuple(kernel.shape)).polar.misfit(kernel)
@@ -145,13 +192,13 @@ class GaborPrior(GaborSettings, Prior):
         return sampler.count * sampler.density.log_peak - float(log_volume)
 
     @override
-    def _joint(self, shape: Shape) -> Any:
+    def _joint(self, shape: Shape) -> Distribution:
         from keras_gabor.priors.gabor.joint import joint_distribution
 
         return joint_distribution(self.sampler(shape))
 
 
-def as_gabor_prior(value: Any, image_shape: Shape | None = None) -> GaborPrior:
+def as_gabor_prior(value: object, image_shape: Shape | None = None) -> GaborPrior:
     """Return a `GaborPrior`, given one, its saved form or a preset's name."""
     prior = GaborPrior.from_preset(value) if isinstance(value, str) else as_prior(value, GaborPrior)
     return prior if image_shape is None else prior.replace(image_shape=image_shape)

@@ -19,7 +19,7 @@ def pixels(length: Length, width: float) -> float:
     return float(length[:-1]) * width if isinstance(length, str) else length
 
 
-def check_length(name: str, value: Any, low: float = -np.inf, above: bool = False) -> Length:
+def check_length(name: str, value: object, low: float = -np.inf, above: bool = False) -> Length:
     if not isinstance(value, str):
         return check_number(name, value, low, above=above)
     try:

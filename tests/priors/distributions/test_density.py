@@ -193,8 +193,8 @@ OPTIMIZED = [shared_factors, full_covariance, mixture_of_three]
 
 def central_differences(function, kernel, step=1e-6):
     steps = step * np.eye(kernel.size).reshape(-1, *kernel.shape)
-    slopes = [(function(kernel + each) - function(kernel - each)) / (2 * step) for each in steps]
-    return np.reshape(slopes, kernel.shape)
+    gradients = [(function(kernel + each) - function(kernel - each)) / (2 * step) for each in steps]
+    return np.reshape(gradients, kernel.shape)
 
 
 def gradient_error(penalty, kernel, exact):

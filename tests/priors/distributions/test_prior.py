@@ -47,9 +47,9 @@ def test_a_bounded_penalty_is_exact_inside_and_pulls_back_from_outside(name, tfp
 
     outside = np.array([[-2, 0], [1, 30]], "float32")
     assert expected < value(penalty(outside)) < np.inf
-    slopes = gradient(penalty, outside)
-    assert np.isfinite(slopes).all()
-    assert slopes[0, 0] < 0 < slopes[1, 1]
+    gradients = gradient(penalty, outside)
+    assert np.isfinite(gradients).all()
+    assert gradients[0, 0] < 0 < gradients[1, 1]
 
 
 def test_fit_stays_finite_when_the_data_pushes_weights_out_of_the_support(tfp):
@@ -79,8 +79,8 @@ def test_what_cannot_be_a_penalty_says_so(source, tfp):
 
 def test_a_uniform_penalty_is_flat_inside_and_pulls_back_from_outside(tfp):
     penalty = kg.PriorRegularizer(tfp.distributions.Uniform(-1.0, 1.0), strength=1)
-    slopes = gradient(penalty, np.float32([-3, -0.5, 0.9, 2]))
-    np.testing.assert_array_equal(np.sign(slopes), [-1, 0, 0, 1])
+    gradients = gradient(penalty, np.float32([-3, -0.5, 0.9, 2]))
+    np.testing.assert_array_equal(np.sign(gradients), [-1, 0, 0, 1])
 
 
 def test_a_penalty_needs_no_mode(tfp):

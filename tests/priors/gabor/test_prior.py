@@ -48,7 +48,7 @@ def test_paper_preset_has_the_papers_ranges_and_colours():
     )
 
 
-def test_noise_has_the_deviation_given():
+def test_noise_has_the_stddev_given():
     clean = equations_1_to_3(9, 9, **FIXED)
     draw = paper(noise=0.3, **FIXED).sample((9, 9, 1, 500), seed=0)[:, :, 0]
     assert draw.std(axis=-1).mean() / draw.mean(axis=-1).std() == pytest.approx(
