@@ -7,8 +7,8 @@ import numpy as np
 
 type Split = tuple[np.ndarray, np.ndarray]
 type Range = tuple[float, float]
-MAX_BYTES = 2**32
-MAX_LISTED = 5
+MAX_BYTES = 2**32  # All examples are held in memory at once.
+MAX_LISTED = 5  # Keeps a message to a line or two.
 # The values of white in images of 8, 10, 12, 14 and 16 bits.
 WHITES = (255, 1023, 4095, 16383, 65535)
 

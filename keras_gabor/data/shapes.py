@@ -7,11 +7,11 @@ import numpy as np
 from keras_gabor.backend import Shape
 from keras_gabor.data.dataset import Notes
 
-MAX_COLOURS = 4
+MAX_COLOURS = 4  # RGBA.
 MAX_SIGNAL_CHANNELS = 16  # A twelve-lead ECG is a signal, and 40 mel bands are an image.
 MIN_SIGNAL_ASPECT = 10  # Samples for each channel.
 MIN_FLAT_SIDE = 7  # A shorter row is more likely a table of features.
-NUM_MEASURED = 200
+NUM_MEASURED = 200  # How many rows are read to tell images from signals.
 
 
 def _difference(rows: np.ndarray, lag: int) -> float:

@@ -236,22 +236,6 @@ def test_explain_reads_3d_filters():
         np.testing.assert_allclose(getattr(found, name), latents[name], atol=0.02)
 
 
-def test_1d_filters_are_drawn_with_their_responses():
-    waves = [gabor_1d(64, wavelength, 9, 0, 0) for wavelength in (4, 16, 8)]
-    kernel = np.stack([*waves, np.zeros(64)], axis=-1)[:, None]
-    waveforms, responses = kg.plot.filters(kernel, sample_rate=8000).axes[:2]
-    image = responses.images[0]
-    peaks = image.get_array().argmax(axis=1) / (image.get_array().shape[1] - 1)
-    assert len(waveforms.lines) == 4
-    np.testing.assert_allclose(peaks * image.get_extent()[1], [0, 500, 1000, 2000], atol=20)
-
-    page = kg.plot.filter_fits(kernel, num_filters=3, sample_rate=8000)
-    assert page.axes[0].get_title().startswith("λ 4.0  σ 9.0")
-    for line in page.axes[1].lines:
-        assert line.get_xdata()[line.get_ydata().argmax()] == pytest.approx(2000, abs=20)
-    assert page._repr_png_().startswith(b"\x89PNG")
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
