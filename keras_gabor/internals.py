@@ -80,3 +80,13 @@ def loss_calls(
     compiled(*arguments)
     pairs = zip(compiled._flat_losses, seen, strict=True)
     return [LossCall(flat.loss, flat.loss_weights, *given) for flat, given in pairs]
+
+
+def is_spared_decay(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """Whether `exclude_from_weight_decay` has named a variable. No config says."""
+    return optimizer._is_excluded_from_weight_decay(variable)
+
+
+def optimizer_for(chooser: keras.Optimizer, variable: keras.Variable) -> keras.Optimizer:
+    """The optimizer that a `MultiOptimizer` gives a variable."""
+    return chooser._optimizer_map(variable)

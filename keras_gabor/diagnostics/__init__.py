@@ -2,8 +2,7 @@
 
 Every call leaves the model as it was. `priors` is a plan's name, one prior for every kernel, or a
 mapping from layer name to prior; layers outside a mapping keep their weights. Dropout is off, and
-batch norm uses each batch's statistics, as in training. `x` may be a data set. `verbose=None` shows
-a progress bar once a call has taken two seconds.
+batch norm uses each batch's statistics, as in training.
 """
 
 from keras_gabor.diagnostics.correlation import Correlation, activation_correlation

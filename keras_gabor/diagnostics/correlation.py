@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import math
-from typing import Any, override
+from typing import override
 
+import keras
 import numpy as np
 
 from keras_gabor.checks import check_count
@@ -14,7 +15,7 @@ from keras_gabor.seeds import Seed
 from keras_gabor.start.plan import Priors
 from keras_gabor.start.solvers.rows import one_hot
 
-MAX_BLOCK = 500
+MIN_BLOCK, MAX_BLOCK = 50, 500
 MAX_BLOCK_VALUES = 2**22
 
 
@@ -29,6 +30,13 @@ class Correlation(Estimate):
         classes: The label of each row of `matrix`.
         examples: The logit of two examples of each class, `(draws, classes, 2)`, for at most
             500 draws.
+
+    Example:
+        >>> model = keras.Sequential([keras.layers.Dense(2)])
+        >>> x = np.array([[1.0, 0], [2, 0], [0, 1], [0, 2]])
+        >>> result = kg.diagnostics.activation_correlation(model, x, [0, 0, 1, 1], seed=0)
+        >>> print(result.same_class)
+        1.000 ± 0.000 (500 draws)
     """
 
     same_class: Estimate
@@ -51,22 +59,22 @@ def _block(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarr
     scores = (logits - logits.mean(axis=0)).astype("float64").T
     scores /= np.maximum(scores.std(axis=1, keepdims=True), 1e-30)
     sums = one_hot(labels, len(counts)).T @ scores
-    terms = []
-    for partners, num_pairs in (
-        (sums[labels] - scores, counts @ (counts - 1)),
-        (sums.sum(axis=0) - sums[labels], counts @ (len(labels) - counts)),
-    ):
+
+    def term(partners: np.ndarray, num_pairs: int) -> np.ndarray:
         products = scores * partners / num_pairs
         # The influence function: the error of each example's scaling belongs in `stderr` too.
-        terms.append(products.sum(axis=0) - products.mean(axis=1) @ (scores**2 - 1))
+        return products.sum(axis=0) - products.mean(axis=1) @ (scores**2 - 1)
+
+    same = term(sums[labels] - scores, counts @ (counts - 1))
+    different = term(sums.sum(axis=0) - sums[labels], counts @ (len(labels) - counts))
     diagonal = np.bincount(labels, np.sum(scores**2, axis=1))
-    return np.array(terms), sums @ sums.T - np.diag(diagonal)
+    return np.array([same, different]), sums @ sums.T - np.diag(diagonal)
 
 
 def activation_correlation(
-    model: Any,
-    x: Any,
-    y: Any = None,
+    model: keras.Model,
+    x: object,
+    y: object = None,
     *,
     priors: Priors = "gabor",
     num_draws: int = 500,
@@ -77,6 +85,29 @@ def activation_correlation(
 
     A good prior has a wide gap between `same_class` and `different_class`. To bound memory, the
     draws are correlated in blocks of at most 500, and the blocks are averaged.
+
+    Args:
+        model: A classifier. If it is not built, `x` builds it.
+        x: Inputs as `fit` would get them: arrays, or a data set of batches.
+        y: Class labels, if `x` is an array.
+        priors: As in `initialize`.
+        num_draws: How many times to draw the weights.
+        seed: An integer, a `keras.random.SeedGenerator` or None.
+        verbose: Whether to show progress. With None, it shows after two seconds.
+
+    Returns:
+        A `Correlation`, whose mean is that gap.
+
+    Raises:
+        ValueError: If there is only one class, no class has two examples, or `num_draws` is
+            under 3.
+
+    Example:
+        >>> (x, y), _ = kg.data.load_sample()
+        >>> model = kg.data.paper_cnn((28, 28, 1))
+        >>> result = kg.diagnostics.activation_correlation(model, x[:99] / 255, y[:99], seed=0)
+        >>> bool(result.same_class.mean > result.different_class.mean)
+        True
     """
     check_count("num_draws", num_draws, low=3)
     draws = Draws(model, x, y, priors)
@@ -85,7 +116,8 @@ def activation_correlation(
     if counts.max() < 2:
         raise ValueError("Expected two or more examples of a class, to make a same-class pair.")
     stream = draws.per_example(lambda logits: logits[:, 0], num_draws, seed, verbose)
-    num_blocks = math.ceil(num_draws / np.clip(MAX_BLOCK_VALUES // len(labels), 50, MAX_BLOCK))
+    block_size = np.clip(MAX_BLOCK_VALUES // len(labels), MIN_BLOCK, MAX_BLOCK)
+    num_blocks = math.ceil(num_draws / block_size)
     shown = [np.flatnonzero(labels == c)[[0, -1]] for c in range(len(classes))]
     terms, matrix = [], np.zeros((len(classes),) * 2)
     for index in range(num_blocks):

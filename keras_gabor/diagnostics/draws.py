@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,15 +12,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor, compiled
+from keras_gabor.backend import Tensor, as_tensors, compiled
 from keras_gabor.checks import check_count
-from keras_gabor.inputs.batches import Data, as_tensors
+from keras_gabor.inputs.batches import Data
 from keras_gabor.inputs.examples import Examples, read_first
 from keras_gabor.inputs.labels import read_labels
 from keras_gabor.network.flow import MAX_BATCH_SIZE, MIN_BATCH_SIZE
-from keras_gabor.network.hooks import run
-from keras_gabor.network.slots import check_built
+from keras_gabor.network.forward import Pass
+from keras_gabor.network.slots import check_model
 from keras_gabor.network.structure import Structure
+from keras_gabor.network.weights import Weights
 from keras_gabor.priors.kernels import sample_kernel
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
@@ -34,6 +35,9 @@ MAX_CALL_SIZE = 500
 SMALL_NETWORK = 2**14  # Activations for each example.
 MAX_RESIDENT_VALUES = 2**23  # Inputs up to this size stay on the device.
 
+type Measure = Callable[[list[Tensor], Pass], Tensor]  # It is traced, and gets `Structure.logits`.
+type Measurements = list[tuple[np.ndarray, np.ndarray]]
+
 
 def read_examples(data: Data) -> Examples:
     """Return all of some arrays, or the start of a stream."""
@@ -44,8 +48,8 @@ def read_examples(data: Data) -> Examples:
 class Draws:
     """A model, some inputs, and the priors to draw its weights from."""
 
-    def __init__(self, model: Any, x: Any, y: Any, priors: Priors) -> None:
-        check_built(model)
+    def __init__(self, model: keras.Model, x: object, y: object, priors: Priors) -> None:
+        check_model(model)
         data = Data(model, x, y)
         self.first = data.first()
         self.structure = Structure(model, self.first.x)
@@ -55,21 +59,18 @@ class Draws:
         self.priors = self._draft.priors
         if not self.priors:
             raise ValueError("No trainable Dense or convolution kernel was chosen to take a prior.")
-        drawn = {id(slot.kernel) for slot in self.priors}
-        self._fixed = [weight for weight in model.weights if id(weight) not in drawn]
-        self._values = [self._draft.tensor(weight) for weight in self._fixed]
 
     def classes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The labels that occur, and each example's place among them."""
+        """The labels that occur, and each example's index among them."""
         if self.first.y is None:
             raise ValueError("This diagnostic needs labels. Pass `y`, or a data set that has them.")
         labels = np.empty(len(self.sample), "int64")
         for rows, batch in self.sample.batches(self.structure.batch_size):
             labels[rows] = read_labels(batch.y)[0]
-        classes, places = np.unique(labels, return_inverse=True)
+        classes, indices = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"Expected two or more classes. Received only the label {classes[0]}.")
-        return classes, places
+        return classes, indices
 
     def _groups(self) -> list[list[np.ndarray]]:
         """The rows of each batch, grouped by the compiled call that takes them."""
@@ -92,53 +93,59 @@ class Draws:
             kernels.append(self._draft.constrained(slot.kernel, kernel).ravel())
         return np.concatenate(kernels)
 
+    def _compiled(
+        self, measure: Measure, watch: Collection[keras.Layer]
+    ) -> Callable[[Tensor, list[Any]], list[Tensor]]:
+        """Return a function from a draw and some batches to each batch's measurement."""
+        structure, kernels = self.structure, [slot.kernel for slot in self.priors]
+        options = {"batch_norms": structure.batch_norms, "watch": watch}
+        drawn = set(map(id, kernels))
+        fixed = [variable for variable in structure.model.weights if id(variable) not in drawn]
+        ends = np.cumsum([math.prod(kernel.shape) for kernel in kernels]).tolist()
+
+        # The other weights are arguments too, or a trace would hold a copy of each.
+        def function(others: list[Tensor], draw: Tensor, inputs: list[Any]) -> list[Tensor]:
+            weights = Weights(zip(fixed, others, strict=True))
+            for kernel, end in zip(kernels, ends, strict=True):
+                values = draw[end - math.prod(kernel.shape) : end]
+                weights[kernel] = ops.cast(ops.reshape(values, kernel.shape), kernel.dtype)
+            return [measure(*structure.logits(x, weights, **options)) for x in inputs]
+
+        others = [self._draft.weights[variable] for variable in fixed]
+        return functools.partial(compiled(function), others)
+
     def run(
         self,
-        measure: Callable[[Callable[..., Any]], Tensor],
+        measure: Measure,
         num_draws: int,
         seed: Seed,
         verbose: bool | None,
-    ) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
-        """For each draw, yield every batch's rows and measurement.
-
-        `measure` is traced. It gets a function that takes hooks and runs the model.
-        """
+        watch: Collection[keras.Layer] = (),
+    ) -> Iterator[Measurements]:
+        """For each draw, yield every batch's rows and measurement."""
         check_count("num_draws", num_draws)
-        model, kernels = self.structure.model, [slot.kernel for slot in self.priors]
-        norms = self.structure.batch_norms
-        ends = np.cumsum([0, *(math.prod(kernel.shape) for kernel in kernels)]).tolist()
-
-        @compiled
-        def forward(flat: Tensor, fixed: list[Tensor], inputs: list[Any]) -> Tensor:
-            drawn = [
-                ops.reshape(flat[ends[i] : ends[i + 1]], k.shape) for i, k in enumerate(kernels)
-            ]
-            drawn = [ops.cast(value, k.dtype) for value, k in zip(drawn, kernels, strict=True)]
-            state = zip([*kernels, *self._fixed], [*drawn, *fixed], strict=True)
-            with keras.StatelessScope(list(state)):
-                calls = (functools.partial(run, model, x, batch_norms=norms) for x in inputs)
-                return [measure(call) for call in calls]
+        function = self._compiled(measure, watch)
 
         def load(group: list[np.ndarray]) -> list[Any]:
             return [as_tensors(self.sample.read(rows).x) for rows in group]
 
         groups = self._groups()
-        parts = [rows for group in groups for rows in group]
-        size = len(self.sample) * self.first.example_size
-        resident = [load(group) for group in groups if size <= MAX_RESIDENT_VALUES]
+        batch_rows = [rows for group in groups for rows in group]
+        is_small = len(self.sample) * self.first.example_size <= MAX_RESIDENT_VALUES
+        resident = list(map(load, groups)) if is_small else None
 
-        def one_draw(random: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
-            flat = ops.convert_to_tensor(self._draw(random))
-            calls = (forward(flat, self._values, x) for x in resident or map(load, groups))
+        def one_draw(random: np.random.Generator) -> Measurements:
+            draw = ops.convert_to_tensor(self._draw(random))
+            calls = (function(draw, inputs) for inputs in resident or map(load, groups))
             results = (ops.convert_to_numpy(result) for call in calls for result in call)
-            return list(zip(parts, results, strict=True))
+            return list(zip(batch_rows, results, strict=True))
 
-        def all_draws() -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
+        def all_draws() -> Iterator[Measurements]:
             random = np.random.default_rng(make_generator(seed).integers(2**63))
             yield one_draw(random.spawn(1)[0])  # Tracing patches the layers, so it runs alone.
             # One thread draws while the other computes. PyTorch has no trace to share.
             num_threads = 1 if keras.backend.backend() == "torch" else 2
-            pending: collections.deque[Future[Any]] = collections.deque()
+            pending: collections.deque[Future[Measurements]] = collections.deque()
             with ThreadPoolExecutor(num_threads) as pool:
                 for _ in range(num_draws - 1):
                     pending.append(pool.submit(one_draw, random.spawn(1)[0]))
@@ -156,9 +163,10 @@ class Draws:
         verbose: bool | None,
     ) -> Iterator[np.ndarray]:
         """For each draw, yield the number that `select` takes from each example's logits."""
+        width = self.structure.num_outputs
 
-        def measure(call_model: Callable[..., Any]) -> Tensor:
-            logits = self.structure.logits(call_model)
+        def measure(outputs: list[Tensor], result: Pass) -> Tensor:
+            logits = ops.reshape(outputs[0], (-1, width))
             return ops.cast(select(logits), "float32") + 0 * ops.sum(logits)  # Passes a NaN on.
 
         for results in self.run(measure, num_draws, seed, verbose):

@@ -1,8 +1,8 @@
 """What an untrained network predicts: the paper's sections 4.1 and 4.3."""
 
 import dataclasses
-from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 from scipy import optimize, special
@@ -27,14 +27,18 @@ class Entropy(Estimate):
 
     Attributes:
         histograms: Each class's share of the predictions, for the first 20 draws.
+
+    Example:
+        >>> kg.diagnostics.Entropy(np.log([2, 2]), histograms=np.full((2, 2), 0.5))
+        0.693 ± 0.000 (2 draws)
     """
 
     histograms: np.ndarray
 
 
 def predictive_entropy(
-    model: Any,
-    x: Any,
+    model: keras.Model,
+    x: object,
     *,
     priors: Priors = "gabor",
     num_draws: int = 500,
@@ -42,6 +46,20 @@ def predictive_entropy(
     verbose: bool | None = None,
 ) -> Entropy:
     """Return the entropy of the histogram of predicted classes. Higher is better.
+
+    Args:
+        model: A classifier. If it is not built, `x` builds it.
+        x: Inputs as `fit` would get them: arrays, or a data set of batches.
+        priors: As in `initialize`.
+        num_draws: How many times to draw the weights.
+        seed: An integer, a `keras.random.SeedGenerator` or None.
+        verbose: Whether to show progress. With None, it shows after two seconds.
+
+    Returns:
+        An `Entropy`, with a value for each draw.
+
+    Raises:
+        ValueError: If the model is no classifier, or its outputs overflow.
 
     Example:
         >>> (x, y), _ = kg.data.load_sample()
@@ -62,9 +80,9 @@ def predictive_entropy(
 
 
 def cappa(
-    model: Any,
-    x: Any,
-    y: Any = None,
+    model: keras.Model,
+    x: object,
+    y: object = None,
     *,
     priors: Priors = "gabor",
     num_draws: int = 500,
@@ -75,6 +93,28 @@ def cappa(
 
     With k classes in `y`, the first k logits decide, and each draw is scored under its best
     one-to-one assignment of logits to classes. For two classes this is the paper's CAPPA.
+
+    Args:
+        model: A classifier. If it is not built, `x` builds it.
+        x: Inputs as `fit` would get them: arrays, or a data set of batches.
+        y: Class labels, if `x` is an array.
+        priors: As in `initialize`.
+        num_draws: How many times to draw the weights.
+        seed: An integer, a `keras.random.SeedGenerator` or None.
+        verbose: Whether to show progress. With None, it shows after two seconds.
+
+    Returns:
+        An `Estimate`, with an accuracy for each draw.
+
+    Raises:
+        ValueError: If the labels have only one class, or more than the model has outputs.
+
+    Example:
+        >>> (x, y), _ = kg.data.load_sample()
+        >>> model = kg.data.paper_cnn((28, 28, 1))
+        >>> result = kg.diagnostics.cappa(model, x[:200] / 255, y[:200], num_draws=20, seed=0)
+        >>> bool(0.1 < result.mean < 0.5)
+        True
     """
     draws = Draws(model, x, y, priors)
     classes, labels = draws.classes()
@@ -84,8 +124,12 @@ def cappa(
             f"The labels have {count} classes, but the model has "
             f"{draws.structure.num_outputs} outputs."
         )
+
+    def decide_among_labels(logits: Tensor) -> Tensor:
+        return decide(logits[:, :count])
+
     values = []
-    for predicted in draws.per_example(lambda z: decide(z[:, :count]), num_draws, seed, verbose):
+    for predicted in draws.per_example(decide_among_labels, num_draws, seed, verbose):
         counts = np.bincount(labels * count + predicted.astype(int), minlength=count**2)
         table = counts.reshape(count, count)
         values.append(table[optimize.linear_sum_assignment(table, maximize=True)].sum())

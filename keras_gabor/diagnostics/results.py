@@ -7,14 +7,14 @@ from typing import Any, override
 import numpy as np
 
 
-def standard_error(values: np.ndarray) -> Any:
+def standard_error(values: np.ndarray) -> np.ndarray:
     """Over the first axis. NaN for a single value, which says nothing of the spread."""
     if len(values) < 2:
         return np.full(values.shape[1:], np.nan)[()]
     return values.std(axis=0, ddof=1) / np.sqrt(len(values))
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Return JSON's types. It has no NaN or infinity, so those become None."""
     if hasattr(value, "to_dict"):
         return value.to_dict()
@@ -35,18 +35,22 @@ class Estimate:
 
     Attributes:
         values: One value for each draw.
+        mean: Their mean.
+        stderr: The standard error of that mean.
+
+    Example:
+        >>> kg.diagnostics.Estimate(np.array([1.0, 3.0]))
+        2.000 ± 1.000 (2 draws)
     """
 
     values: np.ndarray
 
     @property
-    def mean(self) -> Any:
-        """The mean over the draws."""
+    def mean(self) -> np.ndarray:
         return self.values.mean(axis=0)
 
     @property
-    def stderr(self) -> Any:
-        """The standard error of that mean."""
+    def stderr(self) -> np.ndarray:
         return standard_error(self.values)
 
     def __float__(self) -> float:
@@ -57,5 +61,9 @@ class Estimate:
         return f"{self.mean:.3f} ± {self.stderr:.3f} ({len(self.values)} draws)"
 
     def to_dict(self) -> dict[str, Any]:
-        """Return plain data, ready for `json.dump`."""
+        """Export the result.
+
+        Returns:
+            Plain data, ready for `json.dump`.
+        """
         return plain({"mean": self.mean, "stderr": self.stderr, **vars(self)})

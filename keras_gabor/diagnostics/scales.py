@@ -1,7 +1,6 @@
 """Whether a signal keeps its size through the network, after borch's "Setting Priors" tutorial."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, override
 
 import keras
@@ -11,7 +10,8 @@ from keras import ops, tree
 from keras_gabor.backend import Tensor, dtype_of
 from keras_gabor.diagnostics.draws import Draws
 from keras_gabor.diagnostics.results import plain, standard_error
-from keras_gabor.network.hooks import leaves, linear_call
+from keras_gabor.network.forward import Pass
+from keras_gabor.network.hooks import leaves
 from keras_gabor.seeds import Seed
 from keras_gabor.start.plan import Priors
 
@@ -28,6 +28,11 @@ class LayerScale:
         mean_stderr: The standard error of `mean`.
         stderr: That of `std`.
         values: `std` for each draw.
+
+    Example:
+        >>> model = keras.Sequential([keras.layers.Dense(2, name="only")])
+        >>> kg.diagnostics.activation_scales(model, np.eye(3), num_draws=5)["only"].values.shape
+        (5,)
     """
 
     mean: float
@@ -41,8 +46,15 @@ class Scales(dict[str, LayerScale]):
     """A `LayerScale` for each layer's name, in the order of their calls.
 
     Attributes:
-        explodes: The first layer whose deviation is over 10 times both 1 and the input's, or None.
-        dies: The first whose deviation is under 0.01 times both, or None.
+        explodes: The first layer whose standard deviation is over 10 times both 1 and the
+            input's, or None.
+        dies: The first whose standard deviation is under 0.01 times both, or None.
+
+    Example:
+        >>> model = keras.Sequential([keras.layers.Dense(2, name="only")])
+        >>> tiny = kg.VarianceScalingPrior(1e-8)
+        >>> kg.diagnostics.activation_scales(model, np.eye(3), priors=tiny).dies
+        'only'
     """
 
     def __init__(self, scales: dict[str, LayerScale], input_std: float) -> None:
@@ -62,22 +74,55 @@ class Scales(dict[str, LayerScale]):
         return "\n".join([f"{'layer':{width}} {'mean':>10} {'std':>10}", *rows])
 
     def to_dict(self) -> dict[str, Any]:
-        """Return plain data, ready for `json.dump`."""
+        """Export the result.
+
+        Returns:
+            Plain data, ready for `json.dump`.
+        """
         return plain({"layers": {name: vars(scale) for name, scale in self.items()}, **vars(self)})
 
 
+def _is_softmax(function: object) -> bool:
+    return function is keras.activations.softmax or isinstance(function, keras.layers.Softmax)
+
+
+def _moments(output: Tensor) -> Tensor:
+    values = ops.reshape(ops.cast(output, "float32"), (-1,))
+    mean = ops.mean(values)
+    return ops.stack([mean, ops.mean(ops.square(values - mean))])
+
+
+def _layer_scale(means: np.ndarray, stds: np.ndarray) -> LayerScale:
+    errors = float(standard_error(means)), float(standard_error(stds))
+    return LayerScale(means.mean(), stds.mean(), *errors, values=stds)
+
+
 def activation_scales(
-    model: Any,
-    x: Any,
+    model: keras.Model,
+    x: object,
     *,
     priors: Priors = "gabor",
     num_draws: int = 20,
     seed: Seed = None,
     verbose: bool | None = None,
 ) -> Scales:
-    """Return each layer's output mean and deviation, and name where the signal explodes or dies.
+    """Return the size of each layer's output, and name where the signal explodes or dies.
 
     A softmax would hide the size of the logits, so it is left out.
+
+    Args:
+        model: Any model. If it is not built, `x` builds it.
+        x: Inputs as `fit` would get them: arrays, or a data set of batches.
+        priors: As in `initialize`.
+        num_draws: How many times to draw the weights.
+        seed: An integer, a `keras.random.SeedGenerator` or None.
+        verbose: Whether to show progress. With None, it shows after two seconds.
+
+    Returns:
+        A `Scales`: each layer's mean and standard deviation.
+
+    Raises:
+        ValueError: If no kernel takes a prior, or the data does not fit the model.
 
     Example:
         >>> model = keras.Sequential([keras.Input((400,)), keras.layers.Dense(400, name="wide")])
@@ -87,40 +132,30 @@ def activation_scales(
         'wide'
     """
     draws = Draws(model, x, None, priors)
-    layers = {k: v for k, v in leaves(model).items() if not isinstance(v, keras.layers.Softmax)}
-    names = {id(layer): name for name, layer in layers.items()}
+    names = {layer: name for name, layer in leaves(model).items() if not _is_softmax(layer)}
     order: list[str] = []
 
-    def measure(call_model: Callable[..., Any]) -> Tensor:
+    def measure(logits: list[Tensor], result: Pass) -> Tensor:
         moments = {}
-
-        def record(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            softmax = getattr(layer, "activation", None) is keras.activations.softmax
-            outputs = (
-                linear_call(layer, call, *args, **kwargs) if softmax else call(*args, **kwargs)
-            )
-            first = tree.flatten(outputs)[0]
-            if "float" in dtype_of(first):
-                flat = ops.reshape(ops.cast(first, "float32"), (-1,))
-                mean = ops.mean(flat)
-                moments[names[id(layer)]] = ops.stack([mean, ops.mean(ops.square(flat - mean))])
-            return layer.activation(outputs) if softmax else outputs
-
-        call_model([(layer, record) for layer in layers.values()])
+        for layer, (*_, call) in result.calls.items():
+            hides_size = _is_softmax(getattr(layer, "activation", None))
+            output = tree.flatten(call.response if hides_size else call.outputs)[0]
+            if layer in names and "float" in dtype_of(output):
+                moments[names[layer]] = _moments(output)
         order[:] = moments
         return ops.stack(list(moments.values()))
 
     means, stds = [], []
     with np.errstate(all="ignore"):  # An overflow is a finding here.
-        for results in draws.run(measure, num_draws, seed, verbose):
+        for results in draws.run(measure, num_draws, seed, verbose, watch=names):
             shares = np.array([len(rows) for rows, _ in results]) / len(draws.sample)
-            mean, variance = np.array([moments for _, moments in results], "float64").T
-            means.append(mean @ shares)
-            stds.append(np.sqrt((variance + (mean - means[-1][:, None]) ** 2) @ shares))
-        scales = {
-            name: LayerScale(
-                mean.mean(), std.mean(), standard_error(mean), standard_error(std), std
-            )
-            for name, mean, std in zip(order, np.transpose(means), np.transpose(stds), strict=True)
-        }
-    return Scales(scales, float(tree.flatten(draws.first.x)[0].std()))
+            batch_means, variances = np.array([moments for _, moments in results], "float64").T
+            mean = batch_means @ shares
+            between_batches = (batch_means - mean[:, None]) ** 2
+            means.append(mean)
+            stds.append(np.sqrt((variances + between_batches) @ shares))
+        scales = map(_layer_scale, np.transpose(means), np.transpose(stds))
+        by_name = dict(zip(order, scales, strict=True))
+    inputs = tree.flatten(draws.first.x)[0]
+    is_text = inputs.dtype.kind in "OSUT"
+    return Scales(by_name, input_std=1.0 if is_text else float(inputs.std()))

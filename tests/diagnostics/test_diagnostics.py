@@ -2,7 +2,6 @@ import dataclasses
 import itertools
 import json
 
-import keras
 import numpy as np
 import pytest
 from helpers import Subclassed, assert_same, stack
@@ -148,23 +147,6 @@ def test_results_repeat_export_plot_and_leave_the_model(subclassed, fashion):
         assert "±" in repr(result)
         assert draw(result).axes[0].has_data()
     assert kg.plot.curves({r"$\oops$": curves, "_b": curves})._repr_png_().startswith(b"\x89PNG")
-
-
-def test_curves_learn_with_the_models_optimizer(cnn, fashion):
-    options = {
-        "validation_data": fashion[1],
-        "priors": "he",
-        "num_runs": 2,
-        "num_steps": 60,
-        "num_points": 3,
-    }
-    curves = diagnostics.training_curves(cnn, *fashion[0], **options)
-    assert list(curves.steps) == [0, 20, 40, 60]
-    assert curves.mean[-1] > curves.mean[0] + 0.2
-    assert (curves.steps_to(0), curves.steps_to(1)) == (0, None)
-    cnn.compile(keras.optimizers.SGD(0.0), "mse")
-    assert not np.ptp(diagnostics.training_curves(cnn, *fashion[0], **options).mean)
-    assert not cnn.optimizer.built
 
 
 def test_a_progress_bar_shows_when_asked(cnn, fashion, capsys):

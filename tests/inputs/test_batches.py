@@ -6,7 +6,7 @@ import tracemalloc
 import keras
 import numpy as np
 import pytest
-from helpers import LOSS, accuracy, assert_same, stack, value
+from helpers import accuracy, assert_same, stack
 from keras import layers
 from scipy import special
 
@@ -131,39 +131,3 @@ def test_a_long_signal_takes_little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**27
-
-
-def test_curves_give_every_prior_the_same_batches_of_a_stream(cnn, fashion):
-    data = Stream(*fashion[0], shuffle=True)
-    options = {"validation_data": fashion[1], "num_runs": 2, "num_steps": 9, "num_points": 3}
-    first, second = (
-        kg.diagnostics.training_curves(cnn, data, priors="he", seed=0, **options) for _ in range(2)
-    )
-    assert np.ptp(first.values) > 0
-    np.testing.assert_array_equal(first.values, second.values)
-    no_weight = dict.fromkeys(range(10), 0)
-    idle = kg.diagnostics.training_curves(cnn, data, priors="he", class_weight=no_weight, **options)
-    assert not np.ptp(idle.values, axis=1).any()
-
-
-def test_curves_train_as_fit_does(fashion):
-    from keras_gabor.diagnostics.curves import Trainer
-    from keras_gabor.inputs.batches import Batch
-    from keras_gabor.network.structure import Structure
-
-    x, y = fashion[0]
-    options = {
-        "kernel_regularizer": "l2",
-        "activity_regularizer": "l1",
-        "bias_constraint": "non_neg",
-    }
-    body = [layers.Conv2D(4, 3, **options), layers.BatchNormalization(), layers.Flatten()]
-    model = stack(*body, layers.Dense(10))
-    optimizer = keras.optimizers.SGD(0.01, 0.9, weight_decay=5.0)
-    optimizer.exclude_from_weight_decay([model.layers[-1].kernel], ["gamma"])
-    model.compile(optimizer, LOSS)
-    batch = Batch(x, y, (y % 3).astype("float32"))
-    trainer = Trainer(Structure(model, x), batch)
-    list(trainer.train(iter([batch, batch])))
-    model.fit(x, y, len(x), epochs=2, sample_weight=batch.weight, verbose=0)
-    assert_same(trainer._twin.copies, map(value, model.variables), 1e-4)

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 
 import keras_gabor as kg
 from keras_gabor import steps
-from keras_gabor.diagnostics.savings import training_saved
 from keras_gabor.network.kinds import KINDS, kind_of
 from keras_gabor.network.patches import Patches
 
@@ -224,12 +223,3 @@ def test_one_setting_of_the_default_plan_can_be_changed():
     assert len(changed) == len(DEFAULT.all_steps())
     for plan in (DEFAULT.replace(num_hidden=0), DEFAULT.without_steps(steps.FitHiddenFilters)):
         assert set(DEFAULT.all_steps()) - set(plan.all_steps()) == {steps.FitHiddenFilters()}
-
-
-def test_training_saved_interpolates_in_log_steps():
-    scores = [70, 76, 80]
-    assert training_saved([1, 2, 4], scores, 78, 0.25).factor == pytest.approx(8**0.5 / 1.25)
-    assert [str(training_saved([1, 2, 4], scores, s)) for s in (60, 81)] == [
-        "under 1.0",
-        "over 4.0",
-    ]

@@ -1,0 +1,192 @@
+"""The one runner of experiments: a copy of a model, which Keras trains from start after start."""
+
+import contextlib
+import importlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import losses, tree
+from keras.layers import RNN
+
+from keras_gabor.backend import Tensor, as_tensors, compiled, tensor_of, to_numpy
+from keras_gabor.diagnostics.copies import has_own_step, trainable_copy
+from keras_gabor.inputs.batches import Batch
+from keras_gabor.inputs.examples import Examples
+from keras_gabor.internals import loss_arguments
+from keras_gabor.likelihoods.families import BERNOULLI
+from keras_gabor.likelihoods.likelihood import Likelihood, find_likelihood
+from keras_gabor.likelihoods.objective import Objective
+from keras_gabor.likelihoods.scores import Scores
+from keras_gabor.network.hooks import replaced
+from keras_gabor.network.optimizers import unused_optimizer_state
+from keras_gabor.network.structure import Structure
+from keras_gabor.network.weights import Weights
+from keras_gabor.start.draft import Draft
+from keras_gabor.start.penalties import recentred
+
+MAX_CHUNK_VALUES = 2**22  # The batches of one `fit` are in memory together.
+ALL_STEPS = 2**30
+
+
+def _chunks(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    """Group batches of one shape. From a generator, TensorFlow would take no second shape."""
+    for (count, _), equals in itertools.groupby(batches, lambda batch: (len(batch), batch.shapes)):
+        while first := next(equals, None):  # noqa: B031
+            room = MAX_CHUNK_VALUES // (count * first.example_size)
+            yield [first, *itertools.islice(equals, room)]  # noqa: B031
+
+
+def _fit(model: keras.Model, chunk: list[Batch]) -> None:
+    def arguments(batch: Batch) -> tuple[Any, ...]:
+        return as_tensors(keras.utils.pack_x_y_sample_weight(*batch.parts))
+
+    # PyTorch has no `steps_per_execution`, and in JAX's loop a CPU convolves far more slowly.
+    data = (arguments(batch) for batch in chunk)
+    if keras.backend.backend() == "tensorflow":
+        model.steps_per_execution = ALL_STEPS
+        tf_data = importlib.import_module("tensorflow").data
+        stack = chunk[0].map(lambda *arrays: np.stack(arrays), *chunk[1:])
+        options = tf_data.Options()  # Tuning so short a pipeline costs more than it saves.
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        slices = tf_data.Dataset.from_tensor_slices(tree.lists_to_tuples(arguments(stack)))
+        data = slices.with_options(options)
+    # The run goes on after this `fit`, which would end by taking the weights' moving averages.
+    with replaced(model.optimizer, "finalize_variable_values", lambda variables: None):
+        # Not a subclass's `fit`, since the batches have been through any preprocessor.
+        keras.Model.fit(model, data, shuffle=False, verbose=0)
+
+
+def train(model: keras.Model, batches: Iterable[Batch]) -> list[float]:
+    """Take a step of `fit` on each batch in turn. Return some measures of a step's seconds."""
+    seconds = []
+    for chunk in _chunks(batches):
+        began = time.perf_counter()
+        _fit(model, chunk)
+        seconds.append((time.perf_counter() - began) / len(chunk))
+    return seconds
+
+
+class _DefaultLoss(keras.Loss):
+    """Cross-entropy or squared error, for targets as `Likelihood.read` gives them."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        super().__init__(name=f"loss_{likelihood.index}")
+        self._likelihood = likelihood
+
+    def call(self, targets: Tensor, values: Tensor) -> Tensor:
+        likelihood, output = self._likelihood, self._likelihood.output
+        values, from_logits = output.arranged(values), output.link == "linear"
+        if likelihood.is_regression:
+            return losses.mean_squared_error(targets, values)
+        if likelihood.family is BERNOULLI:
+            return losses.binary_crossentropy(targets, values, from_logits)
+        if targets.shape[-1] == likelihood.width:
+            return losses.categorical_crossentropy(targets, values, from_logits)
+        return losses.sparse_categorical_crossentropy(targets[..., 0], values, from_logits)
+
+
+class Runner:
+    """Trains one copy of a model from any start, and scores it along the way.
+
+    Attributes:
+        copy: It is compiled like the model, with an optimizer of its own.
+        likelihoods: Those of the outputs that are scored.
+        step_seconds: Measures of a step's time, from all runs so far.
+    """
+
+    def __init__(self, structure: Structure, first: Batch) -> None:
+        self.structure, model = structure, structure.model
+        objective = Objective.of(structure)
+        found = (find_likelihood(objective, output, first) for output in structure.outputs)
+        self.likelihoods = [each.through_link() for each in found if each is not None]
+        if not self.likelihoods:
+            raise ValueError("No output has class labels or values as targets, to be scored on.")
+        loss, loss_weights = loss_arguments(model)
+        self._has_own_loss = loss is not None or (model.compiled and has_own_step(model))
+        if not self._has_own_loss:
+            loss = self._per_output(map(_DefaultLoss, self.likelihoods), None)
+        self.copy = trainable_copy(structure, loss, loss_weights)
+        self.step_seconds: list[float] = []
+        layers = structure.layers.values()
+        states = [layer.states for layer in layers if isinstance(layer, RNN) and layer.stateful]
+        self._state_rows = {state.shape[0] for state in tree.flatten(states)}
+        self._predict = compiled(self._logits_and_masks)
+
+    def _per_output(self, values: Iterable[object], unscored: object) -> Any:
+        """Nest a value for each likelihood as the model nests its outputs."""
+        by_index = {each.index: value for each, value in zip(self.likelihoods, values, strict=True)}
+        flat = [by_index.get(output.index, unscored) for output in self.structure.outputs]
+        return tree.pack_sequence_as(self.structure.trace.prediction, flat)
+
+    def _as_trained(self, batch: Batch) -> Batch:
+        """Check a batch's targets, and return it as the copy's loss takes it."""
+        if self._state_rows - {len(batch)}:
+            raise ValueError(
+                f"The model is stateful, so it trains on batches of {min(self._state_rows)} "
+                f"examples. Received: {len(batch)}. Set `batch_size`, or drop any remainder."
+            )
+        targets, weights = zip(*(each.read(batch) for each in self.likelihoods), strict=True)
+        if self._has_own_loss:
+            return batch
+        unused = np.zeros(len(batch), "float32")
+        return Batch(batch.x, self._per_output(targets, unused), self._per_output(weights, unused))
+
+    def _logits_and_masks(self, values: list[Tensor], x: Any) -> tuple[list[Tensor], list[Tensor]]:
+        weights = Weights(zip(self.structure.model.variables, values, strict=True))
+        logits, result = self.structure.logits(x, weights)
+        return logits, result.masks
+
+    def score(self, examples: Examples) -> float:
+        """Return the copy's accuracy or R², as a mean over its outputs."""
+        values = [tensor_of(variable) for variable in self.copy.variables]
+        totals = [(each, Scores(each.family)) for each in self.likelihoods]
+        for _, batch in examples.batches(self.structure.batch_size):
+            logits, masks = tree.map_structure(to_numpy, self._predict(values, as_tensors(batch.x)))
+            for each, scores in totals:
+                targets, weights = each.read(batch, masks[each.index])
+                with np.errstate(all="ignore"):  # A run may diverge.
+                    scores.add(each.family.mean(logits[each.index]), each.dense(targets), weights)
+        found = [s.r_squared if each.is_regression else s.accuracy for each, s in totals]
+        return float(np.mean(found))
+
+    @contextlib.contextmanager
+    def _started(self, draft: Draft) -> Iterator[None]:
+        """Give the copy a start, and then take it back, since its variables may be the model's."""
+        originals, variables = self.structure.model.variables, self.copy.variables
+        values = Weights().updated(variables, [draft.weights[each] for each in originals])
+        before = [(variable, tensor_of(variable), variable.regularizer) for variable in variables]
+        # As `initialize` does, replace the penalties that hold the labels of an earlier fit.
+        penalties = [each for pair in draft.priors.items() for each in recentred(*pair)]
+        copy_of = dict(zip(map(id, originals), variables, strict=True))
+        try:
+            for variable, value in [*values, *unused_optimizer_state(self.copy)]:
+                variable.assign(keras.ops.copy(value))  # JAX's `fit` consumes its buffers.
+            for penalty in penalties:
+                copy_of[id(penalty.weight)].regularizer = penalty.regularizer
+                self.copy.train_function = None
+            yield
+        finally:
+            for variable, value, regularizer in before:
+                variable.assign(value)
+                variable.regularizer = regularizer
+            if penalties:
+                self.copy.train_function = None
+
+    def run[Result](
+        self,
+        start: Draft,
+        batches: Iterator[Batch],
+        marks: Sequence[int] | np.ndarray,
+        measure: Callable[[], Result],
+    ) -> Iterator[Result]:
+        """Train from `start`, and yield `measure()` after each number of steps in `marks`."""
+        with self._started(start):
+            for count in np.diff(marks, prepend=0).tolist():
+                ahead = itertools.islice(batches, count)
+                self.step_seconds += train(self.copy, map(self._as_trained, ahead))
+                yield measure()
