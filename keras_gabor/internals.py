@@ -39,6 +39,12 @@ def einsum_initializer(layer: keras.layers.EinsumDense) -> keras.Initializer:
     return layer._update_kernel_initializer(*found[-2:])
 
 
+def chosen_optimizer(optimizer: keras.Optimizer, variable: keras.Variable) -> keras.Optimizer:
+    """The optimizer that steps a variable, where one chooses among others."""
+    chooses = isinstance(optimizer, keras.optimizers.MultiOptimizer)
+    return optimizer._optimizer_map(variable) if chooses else optimizer
+
+
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that an optimizer was built for, which may since have been frozen."""
     return optimizer._trainable_variables

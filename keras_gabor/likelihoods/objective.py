@@ -80,18 +80,19 @@ class Objective:
             self._terms[form] = self._ask_keras(batch[:1])
         return self._terms[form]
 
-    def _placeholders(self, y: Any) -> tuple[Any, Any]:
-        """Return a loss for each output that has targets, and targets for every output."""
+    def _nested_as_outputs(self, arrays: Any) -> Any:
+        """Give a dict by the outputs' names an entry for each, nested as the outputs are."""
         names = [output.name for output in self.outputs]
-        if isinstance(y, Mapping) and set(y) < set(names):
-            y = {name: y.get(name) for name in names}
-        if any(part is None for part in tree.flatten(y)):
-            return tree.map_structure(lambda part: None if part is None else PLACEHOLDER, y), y
-        return PLACEHOLDER, y
+        if not isinstance(arrays, Mapping) or not set(arrays).issubset(names):
+            return arrays
+        return tree.pack_sequence_as(self._prediction, [arrays.get(name) for name in names])
 
     def _ask_keras(self, batch: Batch) -> dict[int, Term]:
-        loss, y = (self._loss, batch.y) if self._loss is not None else self._placeholders(batch.y)
-        arguments = y, self._prediction, batch.weight
+        y, weight = map(self._nested_as_outputs, (batch.y, batch.weight))
+        loss = PLACEHOLDER if self._loss is None else self._loss
+        if self._loss is None and any(part is None for part in tree.flatten(y)):
+            loss = tree.map_structure(lambda part: None if part is None else PLACEHOLDER, y)
+        arguments = y, self._prediction, weight
         try:
             calls = loss_calls(loss, self._loss_weights, self._output_names, *arguments)
         except (ValueError, KeyError, IndexError, TypeError) as error:

@@ -11,6 +11,7 @@ from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL, GAUSSIAN, F
 from keras_gabor.network.outputs import Output
 
 FAR = 5.0  # A shift or a factor that takes a prediction past any hinge, and out of 0 to 1.
+ROUNDING = 1e-4  # Losses that differ by less than this share are equal.
 
 
 def family_of_loss(loss: keras.losses.Loss, output: Output) -> Family | None:
@@ -28,6 +29,7 @@ def family_of_loss(loss: keras.losses.Loss, output: Output) -> Family | None:
 
     def is_least_at(targets: np.ndarray, step: np.ndarray) -> bool:
         least = value(targets, targets)
+        least += ROUNDING * (1 + abs(least))
         return least < value(targets, targets - step) and least < value(targets, targets + step)
 
     # A regression's best prediction is its target, even one that is no probability. The second
@@ -47,5 +49,5 @@ def family_of_loss(loss: keras.losses.Loss, output: Output) -> Family | None:
         return CATEGORICAL if takes_indices else None
     # Classes compete, so only the differences of logits count, or the ratios of probabilities.
     others = value(labels, right + FAR), value(labels, right * FAR)
-    compete = width > 1 and np.isclose(others, at_right, rtol=1e-3).any()
+    compete = width > 1 and np.isclose(others, at_right, rtol=ROUNDING).any()
     return CATEGORICAL if compete else BERNOULLI

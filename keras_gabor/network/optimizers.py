@@ -1,13 +1,11 @@
 """What a model's optimizers have learned, and how they step. A new one like each is asked."""
 
-from collections.abc import Iterator
-
 import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import strategy_scope, to_numpy
-from keras_gabor.internals import optimized_variables, sublayers
+from keras_gabor.backend import strategy_scope, tensor_of, to_numpy
+from keras_gabor.internals import chosen_optimizer, optimized_variables, sublayers
 from keras_gabor.network.weights import Weights
 
 GRADIENT_RATIO = 10.0  # Between the two gradients that an optimizer is tried on.
@@ -16,16 +14,6 @@ GRADIENT_RATIO = 10.0  # Between the two gradients that an optimizer is tried on
 def has_stepped(model: keras.Model) -> bool:
     optimizer = getattr(model, "optimizer", None)
     return optimizer is not None and int(to_numpy(optimizer.iterations)) > 0
-
-
-def _plain_optimizers(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
-    """The optimizers that take the steps, where one wraps or chooses among others."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        yield from _plain_optimizers(optimizer.inner_optimizer)
-    elif isinstance(optimizer, keras.optimizers.MultiOptimizer):
-        yield from optimizer.optimizers
-    else:
-        yield optimizer
 
 
 def _steps_grow_with_gradient(optimizer: keras.Optimizer) -> bool:
@@ -42,23 +30,30 @@ def _steps_grow_with_gradient(optimizer: keras.Optimizer) -> bool:
 def is_adaptive(model: keras.Model) -> bool:
     """Whether the model is compiled with an optimizer that a large gradient cannot throw."""
     optimizer = getattr(model, "optimizer", None)
-    optimizers = [] if optimizer is None else list(_plain_optimizers(optimizer))
-    return bool(optimizers) and not any(map(_steps_grow_with_gradient, optimizers))
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        optimizer = optimizer.inner_optimizer
+    if optimizer is None:
+        return False
+    chosen = {chosen_optimizer(optimizer, weight) for weight in model.trainable_weights}
+    return not any(map(_steps_grow_with_gradient, chosen))
+
+
+def _unused_state(optimizer: keras.Optimizer) -> Weights:
+    if not optimizer.built:
+        return Weights((variable, tensor_of(variable)) for variable in optimizer.variables)
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):  # Its config may hold a function.
+        zeros = [(variable, ops.zeros_like(variable)) for variable in optimizer.variables]
+        starts = [pair for inner in optimizer.optimizers for pair in _unused_state(inner)]
+        return Weights([*zeros, *starts])
+    new = type(optimizer).from_config(optimizer.get_config())
+    new.build(optimized_variables(optimizer))
+    return Weights(zip(optimizer.variables, map(tensor_of, new.variables), strict=True))
 
 
 def unused_optimizer_state(model: keras.Model) -> Weights:
     """The values with which every optimizer of the model and of its parts began."""
     holders = [model, *sublayers(model, recursive=True)]
-    attributes = (value for holder in holders for value in vars(holder).values())
-    used = {each: None for each in attributes if isinstance(each, keras.Optimizer) and each.built}
-    state = Weights()
-    for optimizer in used:
-        for plain in _plain_optimizers(optimizer):
-            if not plain.built:
-                continue
-            with strategy_scope(model):
-                new = type(plain).from_config(plain.get_config())
-                new.build(optimized_variables(plain))
-            state = state.updated(plain.variables, [variable.value for variable in new.variables])
-        state[optimizer.iterations] = ops.zeros_like(optimizer.iterations)
-    return state
+    attributes = [value for holder in holders for value in vars(holder).values()]
+    optimizers = [each for each in attributes if isinstance(each, keras.Optimizer)]
+    with strategy_scope(model):
+        return Weights(pair for optimizer in optimizers for pair in _unused_state(optimizer))

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import Layer
+from keras import Layer, tree
 
 from keras_gabor.backend import Shape, strategy_scope, to_numpy
 from keras_gabor.internals import sublayers
@@ -166,6 +166,8 @@ def build(model: keras.Model, x: Any) -> None:
         )
     if not is_stateful and not all(layer.built for layer in layers):
         with strategy_scope(model):
+            if isinstance(model, keras.Sequential) and not model.built and not tree.is_nested(x):
+                model.build((None, *x.shape[1:]))  # A call would fix its batch size.
             model(x, training=False)
 
 

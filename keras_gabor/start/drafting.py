@@ -12,6 +12,7 @@ from keras_gabor.network.kinds import kind_of
 from keras_gabor.network.slots import Slot, own_weights
 from keras_gabor.network.structure import Choice, Structure
 from keras_gabor.network.weights import Weights
+from keras_gabor.priors.base import Prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import sample_kernel
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
@@ -108,6 +109,15 @@ def _plan_priors(draft: Draft, plan: Plan, restart: bool | None, stem: Choice) -
         draft.stems = [slot for slot in structure.stems(stem) if slot in draft.priors]
 
 
+def _start_bias(draft: Draft, slot: Slot, prior: Prior) -> None:
+    if (start := constant_start(slot.owner, slot.bias)) is not None:
+        draft.assign(slot.bias, start)
+    elif draft.has_free_bias(slot):  # Its own initializer holds an earlier fit.
+        draft.set_bias(slot, np.zeros(slot.shape[-1]))
+    if isinstance(prior, FeatureSpecificPrior):
+        draft.set_bias(slot, prior.bias)
+
+
 def choose_priors(
     structure: Structure,
     priors: Priors,
@@ -131,11 +141,8 @@ def choose_priors(
         _plan_priors(draft, as_plan(priors), restart, stem)
     draft.random = for_draws
     for slot, prior in draft.priors.items():
-        if draft.has_free_bias(slot):
-            is_fitted = isinstance(prior, FeatureSpecificPrior)
-            draft.set_bias(slot, prior.bias if is_fitted else np.zeros(slot.bias.shape))  # type: ignore[attr-defined]
-        elif slot.bias is not None and (start := constant_start(slot.owner, slot.bias)) is not None:
-            draft.assign(slot.bias, start)
+        if slot.bias is not None:
+            _start_bias(draft, slot, prior)
         role = "the stem, " if slot in draft.stems else ""
         draft.note(slot, "drawn", f"{role}from a {type(prior).__name__}")
     return draft

@@ -72,7 +72,7 @@ def _split(model: keras.Model, arguments: Mapping[str, Any]) -> tuple[Data, Data
     return training, validation
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Guard:
     """Stands in for a model's `fit`.
 

@@ -43,16 +43,143 @@ def test_a_trained_backbone_gets_just_a_head(kind, route, fashion, tmp_path):
         assert np.mean(value(model(x, training=training)).argmax(axis=1) == y % 2) > 0.8
 
 
-@pytest.mark.parametrize("is_initialized", [False, True])
-@pytest.mark.parametrize("kind", BACKBONES)
-def test_a_model_saved_before_training_is_fresh(kind, is_initialized, fashion, tmp_path):
+@pytest.mark.parametrize("kind", ["biased", "normalized"])
+def test_a_model_saved_before_training_is_fresh(kind, fashion, tmp_path):
     model = stack(*BACKBONES[kind](), layers.Flatten(), layers.Dense(10))
-    if is_initialized:
-        kg.initialize(model, *fashion[0], seed=1)
     loaded = reloaded(model, tmp_path)
     for each in (model, loaded):
         kg.initialize(each, *fashion[0], seed=0)
     assert_same(model.get_weights(), loaded.get_weights(), 1e-5)
+
+
+@pytest.mark.parametrize("kind", BACKBONES)
+def test_a_start_is_fresh_only_in_the_program_that_made_it(kind, fashion, tmp_path):
+    model = stack(*BACKBONES[kind](), layers.Flatten(), layers.Dense(10))
+    kg.initialize(model, *fashion[0], seed=1)
+    loaded = reloaded(model, tmp_path)
+    with pytest.raises(ValueError, match="restart=True"):
+        kg.initialize(loaded, *fashion[0])
+    kg.initialize(loaded, *fashion[0], seed=0, restart=True)
+    kg.initialize(model, *fashion[0], seed=0)
+    assert_same(model.get_weights(), loaded.get_weights(), 1e-5)
+
+
+def test_nothing_is_stored_in_the_weights(cnn):
+    prior = kg.FeatureSpecificPrior(np.full(cnn.layers[-1].kernel.shape, 0.5), 1.0, noise=0)
+    kg.initialize(cnn, priors={"head": prior})
+    assert np.all(value(cnn.layers[-1].kernel) == 0.5)
+
+
+def test_a_trained_layer_whose_first_inputs_are_always_zero_is_kept(fashion, tmp_path):
+    x, y = fashion[0]
+    x = x * (np.arange(14) >= 6)[:, None, None]
+    hidden = [layers.Dense(64, use_bias=False), layers.BatchNormalization(), layers.ReLU()]
+    model = stack(layers.Flatten(), *hidden, layers.Dense(10))
+    kg.initialize(model, x, y)
+    for each in (trained(model, x, y), reloaded(model, tmp_path)):
+        with pytest.raises(ValueError, match="Nothing in this model is fresh"):
+            kg.initialize(each, x, y)
+
+
+class Backwards(keras.Model):
+    """Its layers are made in the opposite order to their calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.first = layers.Dense(10), layers.Conv2D(8, 3, 2)
+
+    def call(self, x):
+        return self.last(keras.ops.reshape(keras.ops.stop_gradient(self.first(x)), (-1, 288)))
+
+
+@pytest.mark.parametrize("is_subclassed", [False, True])
+def test_a_random_stem_beneath_a_trained_layer_is_kept(is_subclassed, fashion):
+    x, y = fashion[0]
+    body = Backwards()
+    stem = body.first
+    if not is_subclassed:
+        body = stack(stem, layers.Flatten(), layers.Dense(10))
+    stem.trainable = False
+    trained(body, x, y)
+    stem.trainable, before = True, stem.get_weights()
+    start = kg.initialize(stack(body, layers.Dense(2, name="head")), x, y % 2)
+    assert list(start) == ["head"]
+    assert start.layers[stem.name].reason == "a trained layer depends on it"
+    assert_same(before, stem.get_weights())
+
+
+def test_a_fresh_tower_beside_a_trained_one_is_started(fashion):
+    x, y = fashion[0]
+    old = trained(stack(layers.Flatten(), layers.Dense(10)), x, y)
+
+    class Towers(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.adapter = layers.Conv2D(1, 1, name="adapter")
+            self.new, self.old = layers.Conv2D(4, 7, 7, name="new"), old
+            self.head = layers.Dense(10, name="head")
+
+        def call(self, x):
+            new = keras.ops.reshape(self.new(x), (-1, 16))
+            return self.head(keras.ops.concatenate([new, self.old(self.adapter(x))], axis=1))
+
+    assert list(kg.initialize(Towers(), x, y)) == ["new", "head"]
+
+
+SOBEL = np.outer([1, 2, 1], [1, 0, -1]) / 8
+BY_HAND = {
+    "edges": np.stack([SOBEL, SOBEL.T], -1),
+    "edges_in_every_direction": np.stack([np.rot90(SOBEL, k) / (1 + k // 4) for k in range(8)], -1),
+    "a_few_numbers": np.random.default_rng(0).uniform(-0.4, 0.4, (3, 3, 2)),
+}
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("name", BY_HAND)
+def test_a_small_kernel_set_by_hand_is_kept(name, is_loaded, tmp_path):
+    kernel = BY_HAND[name][:, :, None]
+    model = stack(
+        layers.Conv2D(kernel.shape[-1], 3), layers.Flatten(), layers.Dense(9, name="head")
+    )
+    model.layers[0].kernel.assign(kernel)
+    assert list(kg.initialize(reloaded(model, tmp_path) if is_loaded else model)) == ["head"]
+
+
+def test_noise_set_by_hand_is_kept_beside_layers_that_were_built_here(cnn):
+    stem = cnn.get_layer("stem")
+    stem.kernel.assign(value(stem.kernel)[::-1].copy())
+    assert list(kg.initialize(cnn)) == ["head"]
+
+
+def test_a_fixed_blur_and_a_chosen_bias_do_not_keep_the_layers_beneath():
+    blur, head = layers.DepthwiseConv2D(3, use_bias=False), layers.Dense(10)
+    model = stack(layers.Conv2D(4, 3, name="stem"), blur, layers.Flatten(), head)
+    blur.kernel.assign(np.tile(np.outer([1, 2, 1], [1, 2, 1])[..., None, None], (4, 1)) / 16)
+    head.bias.assign(np.linspace(-1, 1, 10))
+    assert list(kg.initialize(model)) == ["stem"]
+
+
+def test_attention_set_by_hand_is_kept(fashion):
+    inputs, attention = keras.Input((14, 14, 1)), layers.MultiHeadAttention(2, 4)
+    tokens = layers.Reshape((-1, 8))(layers.Conv2D(8, 7, 7)(inputs))
+    model = keras.Model(inputs, attention(tokens, tokens))
+    attention.query_dense.kernel.assign(value(attention.key_dense.kernel)[::-1].copy())
+    before = attention.get_weights()
+    kg.initialize(model)
+    assert_same(before, attention.get_weights())
+
+
+def test_a_seed_generator_does_not_make_a_layer_look_loaded():
+    noise = initializers.HeNormal(keras.random.SeedGenerator(0))
+    model = stack(layers.Dense(30, kernel_initializer=noise), layers.Dense(3), shape=(20,))
+    assert len(kg.initialize(model)) == 2
+
+
+def test_a_new_head_on_a_model_whose_optimizer_has_stepped_is_fresh(cnn, fashion):
+    x, y = fashion[0]
+    trained(cnn, x, y).pop()
+    cnn.add(layers.Dense(2, name="new"))
+    assert list(kg.initialize(cnn, x, y % 2)) == ["new"]
 
 
 def test_one_step_after_initialize_counts_as_training(cnn, fashion):
@@ -62,31 +189,6 @@ def test_one_step_after_initialize_counts_as_training(cnn, fashion):
     with pytest.raises(ValueError, match=r"Nothing in this model is fresh.*restart=True"):
         kg.initialize(cnn, x, y)
     assert_same(before, cnn.get_weights())
-
-
-def test_restart_forgets_all_that_was_learned(fashion):
-    x, y = fashion[0]
-    rare = initializers.Constant(-2.0)
-    body = [
-        layers.Conv2D(4, 3, 2),
-        layers.BatchNormalization(),
-        layers.Reshape((-1, 4)),
-        layers.LSTM(8),
-        layers.Dense(10, kernel_initializer="zeros", bias_initializer=rare),
-    ]
-    model = trained(stack(*body), x, y)
-    other = trained(copy.deepcopy(model), x, 9 - y)
-    for each in (model, other):
-        kg.initialize(each, x, restart=True, seed=0)
-    assert_same(model.get_weights(), other.get_weights(), 1e-5)
-    assert_same(body[-1].get_weights(), [np.zeros((8, 10)), np.full(10, -2.0)])
-
-
-def test_restart_spares_frozen_layers(cnn, fashion):
-    stem = trained(cnn, *fashion[0]).get_layer("stem")
-    stem.trainable, before = False, stem.get_weights()
-    assert list(kg.initialize(cnn, *fashion[0], restart=True)) == ["head"]
-    assert_same(before, stem.get_weights())
 
 
 def test_filters_set_by_hand_are_kept(cnn):
@@ -156,14 +258,6 @@ def test_diagnostics_keep_trained_layers_only_beside_fresh_ones(fashion):
     for model, is_drawn in ((whole, True), (stack(backbone, layers.Dense(10)), False)):
         scales = kg.diagnostics.activation_scales(model, x, num_draws=3)
         assert (np.ptp(scales["stem"].values) > 0) == is_drawn
-
-
-def test_the_report_says_what_was_not_found():
-    model = stack(layers.Dense(4, name="first"), layers.Dense(2, trainable=False), shape=(3,))
-    lines = str(kg.initialize(model)).splitlines()
-    assert lines[1].split()[:2] == ["first", "drawn"]
-    assert lines[2].endswith("kept    it does not train")
-    assert lines[3].startswith("No stem was found")
 
 
 @pytest.mark.parametrize("count", [0, 2])

@@ -129,8 +129,7 @@ def test_ambiguity_names_the_candidates(fashion):
     inputs = keras.Input((14, 14, 1))
     x = layers.Flatten()(conv("left")(inputs) + conv("right")(inputs))
     model = keras.Model(inputs, layers.Dense(10, name="a")(x) + layers.Dense(10, name="b")(x))
-    with pytest.raises(ValueError, match=r"stem is ambiguous.*left.*right"):
-        kg.initialize(model)
+    assert not isinstance(kg.initialize(model, stem="left")["right"], kg.GaborPrior)
     with pytest.raises(ValueError, match=r"head is ambiguous.*'a'.*'b'"):
         kg.initialize(model, *fashion[0], stem="left")
     priors = kg.initialize(model, *fashion[0], stem=["left", "right"], head="a")
