@@ -45,8 +45,11 @@ def family_of_loss(loss: keras.losses.Loss, output: Output) -> Family | None:
     right, wrong = 0.2 + 0.6 * labels, 0.8 - 0.6 * labels
     at_right = value(labels, right)
     if not at_right < value(labels, wrong):
-        takes_indices = width > 1 and value(indices, right) < value(indices, wrong)
-        return CATEGORICAL if takes_indices else None
+        # It may take indices. If they are classes, it cannot matter how those are numbered.
+        at_right = value(indices, right)
+        renumbered = value(width - 1 - indices, right[..., ::-1].copy())
+        is_symmetric = width > 1 and np.isclose(renumbered, at_right, rtol=ROUNDING)
+        return CATEGORICAL if is_symmetric and at_right < value(indices, wrong) else None
     # Classes compete, so only the differences of logits count, or the ratios of probabilities.
     others = value(labels, right + FAR), value(labels, right * FAR)
     compete = width > 1 and np.isclose(others, at_right, rtol=ROUNDING).any()

@@ -29,7 +29,8 @@ FAMILIES = {
         misleading_name_binary_categorical,
     ],
     BERNOULLI: [
-        *(kind(from_logits=given) for kind in (losses.BinaryCrossentropy,) for given in (0, 1)),
+        losses.BinaryCrossentropy(),
+        losses.BinaryCrossentropy(from_logits=True),
         losses.BinaryFocalCrossentropy(from_logits=True),
         losses.Hinge(),
         losses.SquaredHinge(),
@@ -41,9 +42,9 @@ FAMILIES = {
         losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1),
         losses.CategoricalFocalCrossentropy(from_logits=True),
         losses.CategoricalHinge(),
-        losses.SparseCategoricalCrossentropy(from_logits=True),
+        losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0),
     ],
-    None: [lambda targets, predictions: ops.sum(0 * predictions)],
+    None: [lambda targets, predictions: ops.sum(0 * predictions), losses.CTC()],
 }
 
 
