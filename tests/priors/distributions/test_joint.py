@@ -60,7 +60,7 @@ def test_two_replicas_give_the_weights_of_one():
     import tensorflow as tf
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    from test_joint_models import assert_same, fitted, kg, line, unit_variances
+    from test_joint import assert_same, fitted, kg, line, unit_variances
 
     def train():
         return fitted(line(kg.PriorRegularizer(unit_variances, 0.05)))
@@ -69,7 +69,7 @@ def test_two_replicas_give_the_weights_of_one():
         mirrored = train()
     assert_same(mirrored, train(), 1e-4)
     """
-    in_new_process(code, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+    in_new_process(code, PYTHONPATH=f"{ROOT}:{ROOT}/tests:{ROOT}/tests/priors/distributions")
 
 
 def test_one_prior_serves_every_kernel_of_a_model():
