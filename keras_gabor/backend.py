@@ -53,13 +53,18 @@ def dtype_of(tensor: Tensor) -> str:
     return keras.backend.standardize_dtype(tensor.dtype)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function that needs no gradients, as `Model.predict` would."""
+def compiled(function: Callable[..., Any], jit_compile: bool = False) -> Callable[..., Any]:
+    """Compile a function that needs no gradients, as `Model.predict` would.
+
+    Args:
+        jit_compile: Whether TensorFlow uses XLA. JAX always does, and PyTorch never.
+    """
     name = keras.backend.backend()
     module = importlib.import_module(name)
     if name == "tensorflow":
         # As a partial, or TensorFlow would warn of retracing when each call makes a new closure.
-        return module.function(functools.partial(function), autograph=False)
+        function = functools.partial(function)
+        return module.function(function, autograph=False, jit_compile=jit_compile or None)
     return module.jit(function) if name == "jax" else module.no_grad()(function)
 
 

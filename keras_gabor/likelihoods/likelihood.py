@@ -155,8 +155,7 @@ def _family(output: Output, targets: np.ndarray, loss: keras.losses.Loss | None)
     return BERNOULLI if np.isin(targets, (0, 1)).all() else GAUSSIAN
 
 
-def _likelihood(objective: Objective, output: Output, term: Term, batch: Batch) -> Likelihood:
-    family = _family(output, arranged(output, term.arrays(batch)[0]), term.loss)
+def _likelihood(objective: Objective, output: Output, term: Term, family: Family) -> Likelihood:
     likelihood = Likelihood(objective, output, family, loss_weight=term.loss_weight)
     ignored = None if term.loss is None else _settings(term.loss).get("ignore_class")
     if ignored is not None:
@@ -176,17 +175,24 @@ def _settings(loss: keras.losses.Loss) -> dict[str, Any]:
     return vars(loss) | (loss.get_config() if _is_built_in(loss) else {})
 
 
-def find_likelihood(objective: Objective, output: Output, batch: Batch) -> Likelihood | None:
-    """Return an output's likelihood, or None if it has no loss or no targets that we can read."""
+def find_likelihood(
+    objective: Objective, output: Output, batch: Batch, chosen: Family | None = None
+) -> Likelihood | None:
+    """Return an output's likelihood, or None if it has no loss or no targets that we can read.
+
+    Args:
+        chosen: A family in place of the one that the loss shows. The targets must fit it.
+    """
     term = objective.terms(batch).get(output.index)
     if term is None:
         return None
     try:
-        likelihood = _likelihood(objective, output, term, batch)
+        family = chosen or _family(output, arranged(output, term.arrays(batch)[0]), term.loss)
+        likelihood = _likelihood(objective, output, term, family)
         likelihood.read(batch)
     except ValueError:
         loss = term.loss
-        if loss is None or (_is_built_in(loss) and family_of_loss(loss, output) is not None):
+        if chosen or loss is None or (_is_built_in(loss) and family_of_loss(loss, output)):
             raise
         return None  # A loss that we do not know may take targets of any form.
     return likelihood
