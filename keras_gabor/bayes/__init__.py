@@ -3,17 +3,9 @@
 `fit_laplace`, `Posterior` and `load_posterior` work on every back end. The other functions use
 TensorFlow Probability, and need the TensorFlow back end.
 
-`x`, `y`, `sample_weight` and `class_weight` take every form that `fit` does. A weight of 2 counts
-an example twice.
-
-`priors` is a plan's name, one prior for every kernel, or a mapping from layer name to prior. Any
-TFP distribution serves as a prior. The chosen layers' kernels and biases are inferred, and every
-other weight keeps its value. A posterior runs the model as in inference, so dropout is off and
-batch norm uses its moving statistics.
-
-`likelihood` is `"categorical"`, `"bernoulli"` (each channel on its own), `"gaussian"` or a
-`Gaussian`; for several outputs, it may be a list or a dict of those. By default it follows the
-model's compiled loss, its last activation and its targets.
+The chosen layers' kernels and biases are inferred, and every other weight keeps its value. A
+posterior runs the model as in inference, so dropout is off and batch norm uses its moving
+statistics.
 """
 
 import importlib

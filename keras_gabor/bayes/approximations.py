@@ -3,13 +3,13 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any, ClassVar, override
 
 import numpy as np
 
 from keras_gabor.bayes.forecasts import Forecast, Mixture
-from keras_gabor.bayes.network import Network
+from keras_gabor.bayes.network import Network, Outputs
+from keras_gabor.network.weights import Weights
 
 MAX_DRAWN_VALUES = 2**30
 MAX_CACHED_VALUES = 2**26  # Draws of up to 256 MiB are kept, and others are made anew.
@@ -40,17 +40,16 @@ class Approximation(abc.ABC):
         """Return one draw as a vector. It is the same at every call."""
 
     @functools.cached_property
-    def _cached_tensors(self) -> list[Any]:
-        return list(self._new_tensors())
+    def _cached_weights(self) -> list[Weights]:
+        return list(map(self.weights, range(len(self))))
 
-    def _new_tensors(self) -> Iterator[Any]:
-        network = self.network
-        return (network.with_inferred(network.split(self.draw(i))) for i in range(len(self)))
+    def weights(self, index: int) -> Weights:
+        """Return every weight of the model, as one draw has them."""
+        return self.network.with_inferred(self.network.split(self.draw(index)))
 
     @property
     def batch_size_for_draws(self) -> int:
-        size = sum(np.prod(likelihood.output.shape) for likelihood in self.network.likelihoods)
-        most = max(MAX_BATCH_PARAMETERS // (len(self) * int(size)), 1)
+        most = max(MAX_BATCH_PARAMETERS // (len(self) * self.network.output_size), 1)
         return min(self.network.batch_size, most)
 
     @property
@@ -58,16 +57,20 @@ class Approximation(abc.ABC):
         """How many examples `forecasts` should take at once."""
         return self.batch_size_for_draws
 
-    def parameters(self, x: Any) -> list[np.ndarray]:
-        """Return each output's logits or means, with the draws on a new first axis."""
+    def outputs(self, x: Any) -> Outputs:
+        """Run every draw. The parameters have the draws on a new first axis."""
         is_small = len(self) * sum(self.network.sizes) <= MAX_CACHED_VALUES
-        draws = self._cached_tensors if is_small else self._new_tensors()
-        results = [self.network.forward(tensors, x) for tensors in draws]
-        return [np.stack(parts) for parts in zip(*results, strict=True)]
+        draws = self._cached_weights if is_small else map(self.weights, range(len(self)))
+        inputs, results = self.network.padded(x), []
+        for weights in draws:
+            parameters, masks = self.network.forward(inputs, weights)
+            results.append(parameters)
+        return Outputs([np.stack(parts) for parts in zip(*results, strict=True)], masks)
 
-    def forecasts(self, x: Any) -> list[Forecast]:
-        pairs = zip(self.network.likelihoods, self.parameters(x), strict=True)
-        return [Mixture(likelihood, parameters) for likelihood, parameters in pairs]
+    def forecasts(self, x: Any) -> tuple[list[Forecast], list[np.ndarray]]:
+        """Return each output's forecast, and each one's mask."""
+        parameters, masks = self.outputs(x)
+        return list(map(Mixture, self.network.likelihoods, parameters)), masks
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,7 +101,7 @@ class NormalWeights(Approximation):
         return self.num_draws
 
     @abc.abstractmethod
-    def _deviation(self, random: np.random.RandomState) -> np.ndarray:
+    def _offset(self, random: np.random.RandomState) -> np.ndarray:
         """Draw the weights less their mean."""
 
     @override
@@ -106,8 +109,8 @@ class NormalWeights(Approximation):
         # Draws come in mirrored pairs, whose first-order errors cancel in a mean.
         pair, is_mirrored = divmod(index, 2)
         # NumPy promises never to change the stream of this generator, so a file's draws stay.
-        deviation = self._deviation(np.random.RandomState([self.seed, pair]))
-        return (self.network.flat + (-deviation if is_mirrored else deviation)).astype("float32")
+        offset = self._offset(np.random.RandomState([self.seed, pair]))
+        return (self.network.flat + (-offset if is_mirrored else offset)).astype("float32")
 
 
 @dataclasses.dataclass(eq=False)
@@ -119,6 +122,6 @@ class DiagonalPlusLowRank(NormalWeights):
     directions: np.ndarray
 
     @override
-    def _deviation(self, random: np.random.RandomState) -> np.ndarray:
+    def _offset(self, random: np.random.RandomState) -> np.ndarray:
         alone = self.stddev * random.standard_normal(len(self.stddev))
         return alone + random.standard_normal(len(self.directions)) @ self.directions

@@ -11,16 +11,20 @@ import keras
 import numpy as np
 
 from keras_gabor.bayes.approximations import Approximation, DiagonalPlusLowRank, Draws
-from keras_gabor.bayes.copies import copy_model
 from keras_gabor.bayes.laplace.kronecker import Factors
 from keras_gabor.bayes.laplace.linearized import Laplace
-from keras_gabor.bayes.likelihoods import FAMILIES, Likelihood
+from keras_gabor.bayes.likelihoods import with_noise
 from keras_gabor.bayes.network import Network
+from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL, FAMILIES, GAUSSIAN
+from keras_gabor.likelihoods.likelihood import Likelihood
+from keras_gabor.likelihoods.objective import PLACEHOLDER, Objective
+from keras_gabor.network.clones import clone
 from keras_gabor.network.structure import Structure
 
 FORMAT = 2
 MAX_BYTES = 2**33
 APPROXIMATIONS: dict[str, Any] = {kind.name: kind for kind in (Draws, DiagonalPlusLowRank, Laplace)}
+SAVED_NAMES = {CATEGORICAL: "categorical", BERNOULLI: "binary", GAUSSIAN: "regression"}
 
 
 def _encode(value: Any, name: str, file: zipfile.ZipFile) -> Any:
@@ -30,7 +34,7 @@ def _encode(value: Any, name: str, file: zipfile.ZipFile) -> Any:
             np.save(entry, value)
         return {"array": f"{name}.npy"}
     if isinstance(value, list):
-        return [_encode(part, f"{name}.{place}", file) for place, part in enumerate(value)]
+        return [_encode(part, f"{name}.{index}", file) for index, part in enumerate(value)]
     if dataclasses.is_dataclass(value):
         keys = [field.name for field in dataclasses.fields(value) if field.name != "network"]
         return {key: _encode(getattr(value, key), f"{name}.{key}", file) for key in keys}
@@ -51,33 +55,34 @@ def _decode(value: Any, file: zipfile.ZipFile) -> Any:
 
 def _describe(likelihood: Likelihood) -> dict[str, Any]:
     return {
-        "family": likelihood.family,
+        "family": SAVED_NAMES[likelihood.family],
         "stddev": None if likelihood.stddev is None else likelihood.stddev.tolist(),
         "ignored": [int(label) for label in likelihood.ignored],
-        "is_observed": likelihood.is_observed,
+        "is_observed": bool(likelihood.loss_weight),
     }
 
 
 def save(path: Path, approximation: Approximation, diagnostics: dict[str, Any]) -> None:
     network = approximation.network
+    indices = {id(weight): index for index, (weight, _) in enumerate(network.weights)}
     # Written beside the target and then moved, so that a failure leaves an old file whole.
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         folder = Path(name)
-        copy_model(network.structure, network.values).save(folder / "model.keras")
+        clone(network.structure, network.weights, silenced=True).save(folder / "model.keras")
         with zipfile.ZipFile(folder / "posterior.zip", "w") as file:
             file.write(folder / "model.keras", "model.keras")
-            settings = {
+            settings: dict[str, Any] = {
                 "format": FORMAT,
-                "weights": dict(zip(network.variables, network.places, strict=True)),
+                "weights": {name: indices[id(w)] for name, w in network.variables.items()},
                 "likelihoods": [_describe(likelihood) for likelihood in network.likelihoods],
                 "approximation": approximation.name,
                 "fields": _encode(approximation, approximation.name, file),
                 "diagnostics": diagnostics,
             }
             if isinstance(approximation, Laplace):
-                # By place, since a subclassed model's layers may get other names when it is loaded.
+                # By index, since a subclassed model's layers may get other names when it is loaded.
                 names = list(network.structure.slots)
-                for layer in settings["fields"]["layers"]:  # type: ignore[index]
+                for layer in settings["fields"]["layers"]:
                     layer["layer"] = names.index(layer["layer"])
             file.writestr("posterior.json", json.dumps(settings))
         (folder / "posterior.zip").replace(path)
@@ -87,7 +92,7 @@ def _from_format_1(settings: dict[str, Any]) -> dict[str, Any]:
     """Format 1 held draws, and the likelihood of one output."""
     is_gaussian = settings["likelihood"] == "gaussian"
     likelihood: dict[str, Any] = {
-        "family": FAMILIES[settings["likelihood"]],
+        "family": SAVED_NAMES[FAMILIES[settings["likelihood"]]],
         "stddev": settings["stddev"] if is_gaussian else None,
         "ignored": [],
         "is_observed": True,
@@ -96,14 +101,27 @@ def _from_format_1(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "likelihoods": [likelihood], "approximation": "draws", "fields": fields}
 
 
-def _network(model: Any, settings: dict[str, Any]) -> Network:
+def _objective(structure: Structure, observed: list[bool]) -> Objective:
+    """The saved model is not compiled, so this says which of its outputs need no targets."""
+    if all(observed):
+        return Objective.of(structure)
+    prediction = structure.trace.prediction
+    losses = [PLACEHOLDER if is_observed else None for is_observed in observed]
+    loss = keras.tree.pack_sequence_as(prediction, losses)
+    names = getattr(structure.model, "output_names", None)
+    return Objective(structure.outputs, prediction, loss, output_names=names)
+
+
+def _network(model: keras.Model, settings: dict[str, Any]) -> Network:
     structure, likelihoods = Structure(model), []
-    outputs = tuple(structure.outputs)
+    objective = _objective(structure, [saved["is_observed"] for saved in settings["likelihoods"]])
+    families = {name: family for family, name in SAVED_NAMES.items()}
     for index, saved in enumerate(settings["likelihoods"]):
-        ignored, stddev = tuple(saved["ignored"]), saved["stddev"]
-        found = Likelihood(outputs, index, saved["family"], None, ignored, saved["is_observed"])
-        likelihoods.append(found if stddev is None else found.with_noise(stddev))
-    variables = {name: model.weights[place] for name, place in settings["weights"].items()}
+        output, family = structure.outputs[index], families[saved["family"]]
+        loss_weight = float(saved["is_observed"])
+        found = Likelihood(objective, output, family, tuple(saved["ignored"]), loss_weight)
+        likelihoods.append(found if saved["stddev"] is None else with_noise(found, saved["stddev"]))
+    variables = {name: model.weights[index] for name, index in settings["weights"].items()}
     return Network(structure, likelihoods, variables)
 
 

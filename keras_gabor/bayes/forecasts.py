@@ -9,24 +9,23 @@ from typing import override
 import numpy as np
 import scipy
 
-from keras_gabor.bayes.likelihoods import Likelihood
+from keras_gabor.likelihoods.likelihood import Likelihood
 
-# With this factor on its variance, a probit has the slope of a sigmoid (MacKay, 1992).
+# With this factor on its variance, a probit is as steep as a sigmoid (MacKay, 1992).
 PROBIT = math.pi / 8
 
 
-def entropy(likelihood: Likelihood, chances: np.ndarray) -> np.ndarray:
-    """Each row's entropy in nats, summed over the channels if each is a label of its own."""
-    terms = scipy.special.entr(chances)
-    if likelihood.family == "binary":
-        terms = terms + scipy.special.entr(1 - chances)
-    return terms.sum(axis=-1)
+def noise_variance(likelihood: Likelihood) -> np.ndarray | float:
+    """A classifier's is 1, so that logits can be treated like means."""
+    return 1.0 if likelihood.stddev is None else likelihood.stddev**2
 
 
+@dataclasses.dataclass(frozen=True)
 class Forecast(abc.ABC):
     """Arrays have the shape `(examples, *positions, channels)`, or lack the last axis."""
 
     likelihood: Likelihood
+    parameters: np.ndarray
 
     @property
     @abc.abstractmethod
@@ -41,81 +40,72 @@ class Forecast(abc.ABC):
     def _epistemic(self) -> np.ndarray:
         """The mutual information of label and weights or, in regression, the mean's variance."""
 
+    def entropy(self) -> np.ndarray:
+        return self.likelihood.family.entropies(self.mean).sum(axis=-1)
+
     def uncertainty(self) -> dict[str, np.ndarray]:
         epistemic = np.maximum(self._epistemic(), 0)
         if self.likelihood.is_regression:
-            total = epistemic + np.sum(self.likelihood.stddev**2)
+            total = epistemic + np.sum(noise_variance(self.likelihood))
         else:
-            total = entropy(self.likelihood, self.mean)
+            total = self.entropy()
         return {"total": total, "aleatoric": total - epistemic, "epistemic": epistemic}
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixture(Forecast):
-    """An even mixture over draws, which are the first axis of `parameters`."""
+class Normal(Forecast):
+    """Normal logits or means. `variance` is as `Family.shared_variance` returns it."""
 
-    likelihood: Likelihood
-    parameters: np.ndarray
+    variance: np.ndarray | float = 0.0
+
+    @functools.cached_property
+    def _softened(self) -> np.ndarray:
+        if self.likelihood.is_regression:
+            return self.parameters
+        return self.parameters / (1 + PROBIT * self.variance) ** 0.5
 
     @functools.cached_property
     @override
     def mean(self) -> np.ndarray:
-        return self.likelihood.mean(self.parameters).mean(axis=0)
+        return self.likelihood.family.mean(self._softened)
+
+    @override
+    def log_prob(self, targets: np.ndarray) -> np.ndarray:
+        if not self.likelihood.is_regression:
+            return -self.likelihood.family.losses(self._softened, targets)
+        variance = self.variance + noise_variance(self.likelihood)
+        terms = (targets - self.parameters) ** 2 / variance + np.log(2 * np.pi * variance)
+        return -terms.sum(axis=-1) / 2
+
+    @override
+    def _epistemic(self) -> np.ndarray:
+        if self.likelihood.is_regression:
+            return np.sum(self.variance, axis=-1)
+        # A sigmoid's entropy is nearly a bell curve in its logit. Averaging that over normal logits
+        # shrinks the mean's entropy as much as the logits were softened. The rest is epistemic.
+        share = -np.expm1(-np.log1p(PROBIT * self.variance) / 2)
+        return np.sum(share * self.likelihood.family.entropies(self.mean), axis=-1)
+
+
+class Mixture(Forecast):
+    """An even mixture over draws, which are the first axis of `parameters`."""
+
+    @functools.cached_property
+    @override
+    def mean(self) -> np.ndarray:
+        return self.likelihood.family.mean(self.parameters).mean(axis=0)
 
     @override
     def log_prob(self, targets: np.ndarray) -> np.ndarray:
         def mixed(logs: np.ndarray) -> np.ndarray:
             return scipy.special.logsumexp(logs, axis=0) - math.log(len(logs))
 
-        if self.likelihood.family == "categorical":  # By class, so that soft labels count rightly.
+        if self.likelihood.family.is_coupled:  # By class, so that soft labels count rightly.
             return np.sum(targets * mixed(scipy.special.log_softmax(self.parameters, -1)), axis=-1)
-        return mixed(self.likelihood.log_prob(self.parameters, targets))
+        return mixed(Normal(self.likelihood, self.parameters).log_prob(targets))
 
     @override
     def _epistemic(self) -> np.ndarray:
         if self.likelihood.is_regression:
             return self.parameters.var(axis=0).sum(axis=-1)
-        each = entropy(self.likelihood, self.likelihood.mean(self.parameters))
-        return entropy(self.likelihood, self.mean) - each.mean(axis=0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Normal(Forecast):
-    """Normal logits or means.
-
-    Attributes:
-        variance: That of each channel. Classes share one, the mean variance of the difference of
-            two logits, so their order never changes.
-    """
-
-    likelihood: Likelihood
-    parameters: np.ndarray
-    variance: np.ndarray
-
-    @functools.cached_property
-    def _shrinkage(self) -> np.ndarray:
-        return 1 / np.sqrt(1 + PROBIT * self.variance)
-
-    @functools.cached_property
-    @override
-    def mean(self) -> np.ndarray:
-        if self.likelihood.is_regression:
-            return self.parameters
-        return self.likelihood.mean(self.parameters * self._shrinkage)
-
-    @override
-    def log_prob(self, targets: np.ndarray) -> np.ndarray:
-        if self.likelihood.is_regression:
-            return self.likelihood.log_prob(self.parameters, targets, self.variance)
-        return self.likelihood.log_prob(self.parameters * self._shrinkage, targets)
-
-    @override
-    def _epistemic(self) -> np.ndarray:
-        if self.likelihood.is_regression:
-            return self.variance.sum(axis=-1)
-        # A sigmoid's entropy is nearly a bell curve in its logit. Averaging that over normal logits
-        # leaves the mean's entropy times the shrinkage, and the rest is epistemic.
-        share = -np.expm1(-np.log1p(PROBIT * self.variance) / 2)
-        if self.likelihood.family == "binary":
-            return np.sum(share * entropy(self.likelihood, self.mean[..., None]), axis=-1)
-        return share[..., 0] * entropy(self.likelihood, self.mean)
+        return self.entropy() - Normal(self.likelihood, self.parameters).entropy().mean(axis=0)

@@ -1,19 +1,22 @@
 """A model's weights and labels, as one TFP joint distribution."""
 
-from typing import Any
+import keras
+import numpy as np
 
-from keras_gabor.backend import Tensor
-from keras_gabor.bayes.likelihoods import Choice, Likelihood
-from keras_gabor.bayes.names import identifier
+from keras_gabor.backend import Tensor, as_tensors
+from keras_gabor.bayes.likelihoods import Choice
+from keras_gabor.bayes.network import Network, identifier
 from keras_gabor.bayes.problem import Node, Problem, log_noise_prior
-from keras_gabor.inputs.batches import Batch, Data, as_tensors
+from keras_gabor.inputs.batches import Batch, Data
 from keras_gabor.inputs.examples import read_all
+from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL
+from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.priors.marginal import map_batch
 from keras_gabor.start.plan import Priors
 from keras_gabor.tfp import tf, tfd, tfp
 
 
-def _prior_of(node: Node) -> Any:
+def _prior_of(node: Node) -> tfd.Distribution:
     """A weight's prior, in the layer's own axis order."""
     marginal, rank = node.prior.marginal(node.shape), len(node.shape)
     match node.layout:
@@ -24,28 +27,51 @@ def _prior_of(node: Node) -> Any:
     return marginal
 
 
-def _labels_of(likelihood: Likelihood, parameters: Tensor, noise: Tensor | None) -> Any:
+def _labels_of(
+    likelihood: Likelihood, parameters: Tensor, noise: Tensor | None, mask: np.ndarray
+) -> tfd.Distribution:
     """The distribution of one output's targets, for all of the examples."""
-    rank = len(likelihood.output.shape) + 1
-    if likelihood.family == "categorical":
-        return tfd.Independent(tfd.Categorical(logits=parameters), rank - 1)
-    if likelihood.family == "binary":
-        return tfd.Independent(tfd.Bernoulli(logits=parameters), rank)
-    noise = tf.cast(likelihood.stddev if noise is None else noise, tf.float32)
-    by_channel = noise[(..., *[None] * (rank - 1), slice(None))]
-    return tfd.Independent(tfd.Normal(parameters, by_channel), rank)
+    if likelihood.family is CATEGORICAL:
+        each = tfd.Categorical(logits=parameters)
+    elif likelihood.family is BERNOULLI:
+        each, mask = tfd.Bernoulli(logits=parameters), mask[..., None]
+    else:
+        noise = tf.cast(likelihood.stddev if noise is None else noise, tf.float32)
+        by_channel = noise[(..., *[None] * mask.ndim, slice(None))]
+        each, mask = tfd.Normal(parameters, by_channel), mask[..., None]
+    return tfd.Independent(each if mask.all() else tfd.Masked(each, mask > 0), mask.ndim)
+
+
+def _masks(network: Network, whole: Batch) -> list[np.ndarray]:
+    """Each output's mask, which depends on the inputs alone."""
+    size = network.batch_size
+    batches = (as_tensors(whole[start : start + size].x) for start in range(0, len(whole), size))
+    parts = [network.run(network.weights, x)[0].masks for x in batches]
+    return [np.concatenate(masks) for masks in zip(*parts, strict=True)]
 
 
 def joint_distribution(
-    model: Any, x: Any, *, priors: Priors = "gabor", likelihood: Choice = None
-) -> Any:
-    """Return the `tfd.JointDistributionNamed` of the model's weights, and its labels for `x`.
+    model: keras.Model, x: object, *, priors: Priors | None = None, likelihood: Choice = None
+) -> tfd.JointDistributionNamed:
+    """Make one distribution of the model's weights, and its labels for `x`.
 
-    Its parts are `"<layer>_kernel"`, `"<layer>_bias"` and `"labels"`, and `"noise"` for a Gaussian
-    likelihood whose deviation is not given. A bias is normal about its start, with a deviation of
-    1. Categorical labels are class indices; others have the shape of the model's output, with
-    channels last. With several outputs, `"labels"` is a dict by name, and a noise is
-    `"<output>_noise"`.
+    A bias is normal about its start, with a standard deviation of 1. Categorical labels are class
+    indices; others have the shape of the model's output, with channels last. Masked steps add
+    nothing to the density, and an output with no loss has no labels.
+
+    Args:
+        model: A Keras model, which is not changed.
+        x: Inputs, or a data set. They are held in memory.
+        priors: As in `fit_laplace`. A mapping also chooses the layers; otherwise all are inferred.
+        likelihood: As in `fit_laplace`.
+
+    Returns:
+        A distribution whose parts are `"<layer>_kernel"`, `"<layer>_bias"` and `"labels"`, and
+        `"noise"` for a Gaussian likelihood whose `stddev` is not given. With several outputs,
+        `"labels"` is a dict by name, and a noise is `"<output>_noise"`.
+
+    Raises:
+        ValueError: If no kernel takes a prior, or the data is too large.
 
     Example:
         >>> (x, y), _ = kg.data.load_sample()
@@ -56,11 +82,12 @@ def joint_distribution(
     """
     data = Data(model, x, may_use_up=True)
     problem = Problem(model, Batch(data.first().x), priors, likelihood)
-    inputs, nodes, network = as_tensors(read_all(data).x), problem.nodes, problem.network
+    nodes, network, whole = problem.nodes, problem.network, Batch(read_all(data).x)
+    inputs, masks = as_tensors(whole.x), _masks(network, whole)
     names = [identifier(each.output.name) for each in network.likelihoods]
     noise_names = [f"{name}_noise" for name in names] if len(names) > 1 else ["noise"]
 
-    def labels(**given: Tensor) -> Any:
+    def labels(**given: Tensor) -> tfd.Distribution:
         values = [tf.convert_to_tensor(given[name], tf.float32) for name in nodes]
         ranks = [len(node.shape) for node in nodes.values()]
         pairs = list(zip(values, ranks, strict=True))
@@ -69,21 +96,22 @@ def joint_distribution(
             batch: Tensor = sum(tf.zeros(tf.shape(value)[:-rank]) for value, rank in pairs)
             values = [value + batch[(..., *[None] * rank)] for value, rank in pairs]
 
-        def of_output(each: Likelihood) -> Any:
+        def of_output(each: Likelihood) -> tfd.Distribution:
             def run(*weights: Tensor) -> Tensor:
-                parameters = network.parameters(network.with_inferred(weights), inputs)
-                return tf.cast(parameters[each.index], tf.float32)
+                outputs, _ = network.run(network.with_inferred(weights), inputs)
+                return tf.cast(outputs.parameters[each.index], tf.float32)
 
             parameters = map_batch(run, values, ranks[0])
-            return _labels_of(each, parameters, given.get(noise_names[each.index]))
+            noise = given.get(noise_names[each.index])
+            return _labels_of(each, parameters, noise, masks[each.index])
 
-        parts = [of_output(each) for each in network.likelihoods]
-        if len(parts) == 1:
-            return parts[0]
-        return tfd.JointDistributionNamed(dict(zip(names, parts, strict=True)))
+        if len(names) == 1:
+            return of_output(network.likelihoods[0])
+        by_name = {names[each.index]: of_output(each) for each in network.observed}
+        return tfd.JointDistributionNamed(by_name)
 
     parts = {name: _prior_of(node) for name, node in nodes.items()}
     for each in network.likelihoods:
-        if each.learns_noise:
+        if each.is_regression and each.stddev is None:
             parts[noise_names[each.index]] = tfp.bijectors.Exp()(log_noise_prior(each.width))
     return tfd.JointDistributionNamed({**parts, "labels": labels})

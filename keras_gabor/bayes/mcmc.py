@@ -4,9 +4,9 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -15,7 +15,6 @@ from keras_gabor.bayes.approximations import Draws, check_size
 from keras_gabor.bayes.likelihoods import Choice
 from keras_gabor.bayes.mixing import mixing_report
 from keras_gabor.bayes.network import join
-from keras_gabor.bayes.noise import residual_deviations, set_noise
 from keras_gabor.bayes.posterior import Posterior
 from keras_gabor.bayes.problem import Problem, log_noise_prior
 from keras_gabor.checks import check_choice, check_count, check_number
@@ -41,7 +40,7 @@ class _Chains:
 
     def __init__(
         self,
-        log_density: Any,
+        log_density: Callable[[Tensor], Tensor],
         method: str,
         max_steps: int,
         jit_compile: bool,
@@ -53,7 +52,9 @@ class _Chains:
         self._step = tf.function(self._one_step, autograph=False, jit_compile=jit_compile)
         self._step_size = tf.constant(0.01)
 
-    def _kernel(self, scale: Tensor, num_adapted: Tensor, step_size: Tensor) -> Any:
+    def _kernel(
+        self, scale: Tensor, num_adapted: Tensor, step_size: Tensor
+    ) -> tfp.mcmc.TransitionKernel:
         def target(state: Tensor) -> Tensor:
             return map_batch(self._log_density, [state * scale], 1)
 
@@ -64,7 +65,7 @@ class _Chains:
             inner = tfp.mcmc.HamiltonianMonteCarlo(target, step_size, self._max_steps)
         return tfp.mcmc.DualAveragingStepSizeAdaptation(inner, num_adapted, target_accept_prob=0.8)
 
-    def _one_step(self, state: Tensor, results: Any, settings: Any, seed: Tensor) -> Any:
+    def _one_step(self, state: Tensor, results: tuple, settings: tuple, seed: Tensor) -> tuple:
         return self._kernel(*settings).one_step(state, results, seed=seed)
 
     def restart(self, position: np.ndarray, scale: np.ndarray, num_adapted: int) -> None:
@@ -76,11 +77,9 @@ class _Chains:
         """Return each chain's next position, and how many of the paths diverged."""
         results = self._results
         if self._method == "hmc":  # A fixed length can resonate with the posterior's own period.
-            length = tf.constant(
-                self._random.integers(self._max_steps // 2, self._max_steps) + 1, "int32"
-            )
+            length = self._random.integers(self._max_steps // 2, self._max_steps) + 1
             inner = results.inner_results
-            accepted = inner.accepted_results._replace(num_leapfrog_steps=length)
+            accepted = inner.accepted_results._replace(num_leapfrog_steps=tf.cast(length, "int32"))
             results = results._replace(inner_results=inner._replace(accepted_results=accepted))
         seed = tf.constant(self._random.integers(2**31, size=2, dtype="int32"))
         self._state, self._results = self._step(self._state, results, self._settings, seed)
@@ -104,9 +103,10 @@ def _run(
             yield position, diverged
         if begin:  # The first window is spent finding the posterior.
             # Within chains, since they may sit in different modes; shrunk, since they are short.
-            variance, trust = moments.variance().numpy().mean(axis=0), (end - begin) * len(position)
+            variance = moments.variance().numpy().mean(axis=0)
+            count = (end - begin) * len(position)
             ratio = np.log(variance / scale**2 + 1e-12)
-            scale = scale * np.exp((ratio - ratio.mean()) * trust / (trust + 20) / 2)
+            scale = scale * np.exp((ratio - ratio.mean()) * count / (count + 20) / 2)
     chains.restart(position, scale, num_warmup - ends[-1])
     while True:
         yield chains.advance()
@@ -120,16 +120,16 @@ class _Target:
         self._data = problem.read(data)
         network, size = problem.network, problem.network.batch_size
         batches = (data[start : start + size] for start in range(0, len(data), size))
-        self._noise = residual_deviations(network, batches)
+        self._noise = network.residual_stddevs(batches)
         self._weight_scale = problem.scale()
         self.num_weights = len(self._weight_scale)
         self.scale = join([self._weight_scale, *map(np.ones_like, self._noise.values())])
 
     def log_noise(self, position: Tensor) -> dict[int, Tensor]:
         parts, start = {}, self.num_weights
-        for index, deviation in self._noise.items():
-            parts[index] = position[..., start : start + len(deviation)]
-            start += len(deviation)
+        for index, stddev in self._noise.items():
+            parts[index] = position[..., start : start + len(stddev)]
+            start += len(stddev)
         return parts
 
     def log_density(self, position: Tensor) -> Tensor:
@@ -137,8 +137,9 @@ class _Target:
         values = problem.network.split(position[: self.num_weights], ops)
         log_prior = problem.log_prior(values)
         log_prior += sum(log_noise_prior(p.shape[0]).log_prob(p) for p in log_noise.values())
-        noise = {index: tf.exp(part) for index, part in log_noise.items()}
-        return log_prior + problem.log_likelihood(values, noise, self._data) / self._temperature
+        weights = problem.network.with_inferred(values)
+        log_likelihood = problem.log_likelihood(weights, log_noise, self._data)
+        return log_prior + log_likelihood / self._temperature
 
     def start(self, random: np.random.Generator) -> np.ndarray:
         problem = self._problem
@@ -150,20 +151,21 @@ class _Target:
         return join([*weights, *map(np.log, self._noise.values())])
 
 
-def _some_outputs(draws: Draws, x: Any) -> np.ndarray:
+def _some_outputs(draws: Draws, x: object) -> np.ndarray:
     """Return `(draws, values)` of the model's outputs, evenly thinned if there are many."""
-    outputs = np.hstack([part.reshape(len(part), -1) for part in draws.parameters(x)])
+    outputs = np.hstack([part.reshape(len(part), -1) for part in draws.outputs(x).parameters])
     return outputs[:, :: math.ceil(outputs.shape[1] / MAX_JUDGED_OUTPUTS)]
 
 
 def sample_posterior(
-    model: Any,
-    x: Any,
-    y: Any = None,
+    model: keras.Model,
+    x: object,
+    y: object = None,
     *,
+    validation_split: float = 0.0,
     priors: Priors | None = None,
     likelihood: Choice = None,
-    sample_weight: Any = None,
+    sample_weight: object = None,
     class_weight: Mapping[int, float] | None = None,
     temperature: float | None = None,
     num_draws: int = 200,
@@ -171,7 +173,7 @@ def sample_posterior(
     num_chains: int = 4,
     method: str = "nuts",
     max_leapfrog_steps: int = 64,
-    jit_compile: bool = False,
+    jit_compile: bool | None = None,
     seed: Seed = None,
     verbose: bool | None = None,
 ) -> Posterior:
@@ -179,17 +181,40 @@ def sample_posterior(
 
     Each chain starts from its own draw of the prior or, for the hidden layers of a trained or
     initialized model, near the model's weights. The warm-up adapts the step size and a scale for
-    each weight. The result's `diagnostics` has R-hat, the effective sample size and the
-    divergences, and a warning says so if the chains have not mixed.
+    each weight. A warning says so if the chains have not mixed.
 
     Args:
-        priors, temperature: As in `fit_variational`, with the same defaults.
+        model: A Keras model, which is not changed.
+        x: Inputs, or a data set. They are held in memory.
+        y: Their targets.
+        validation_split: As in `fit`: the share of the rows, from the end, to leave out.
+        priors: As in `fit_variational`, with the same default.
+        likelihood: As in `fit_laplace`.
+        sample_weight: As in `fit`. A weight of 2 counts an example twice.
+        class_weight: As in `fit`.
+        temperature: As in `fit_variational`, with the same default.
         num_draws: The draws kept from each chain.
         num_warmup: The draws discarded first.
+        num_chains: How many chains to run.
         method: `"nuts"`, or `"hmc"`, whose paths have random lengths.
         max_leapfrog_steps: The most gradients that one draw may cost each chain.
-        jit_compile: Whether to use XLA besides `tf.function`. On a CPU it speeds up Dense layers
-            and slows convolutions.
+        jit_compile: Whether to use XLA. By default, wherever `fit` would. On a CPU it speeds up
+            Dense layers and slows convolutions.
+        seed: For the chains.
+        verbose: Whether to show progress. By default, only a slow call does.
+
+    Returns:
+        The posterior. Its `diagnostics` has R-hat, the effective sample size and the divergences.
+
+    Raises:
+        ValueError: If the targets do not fit the likelihood, or the data or the draws are too many.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> x, noise = np.linspace(-1, 1, 20)[:, None], kg.bayes.Gaussian(0.5)
+        >>> quick = {"num_chains": 1, "method": "hmc", "max_leapfrog_steps": 4, "verbose": False}
+        >>> len(kg.bayes.sample_posterior(model, x, 2 * x, likelihood=noise, seed=0, **quick))
+        200
     """
     check_choice("method", method, ["nuts", "hmc"])
     check_count("num_draws", num_draws, low=4)
@@ -198,6 +223,7 @@ def sample_posterior(
     if temperature is not None:
         temperature = check_number("temperature", temperature, 0, above=True)
     data = Data(model, x, y, sample_weight, class_weight, may_use_up=True)
+    data, _ = data.split(validation_split)
     problem = Problem(model, data.first(), priors, likelihood)
     network, temperature = problem.network, problem.temperature(temperature)
     check_size(check_count("num_chains", num_chains) * num_draws, network)
@@ -206,20 +232,20 @@ def sample_posterior(
     target = _Target(problem, whole, temperature)
 
     random = np.random.default_rng(make_generator(seed).integers(2**63))
+    jit_compile = network.jit_compile if jit_compile is None else jit_compile
     chains = _Chains(target.log_density, method, int(max_leapfrog_steps), jit_compile, random)
     starts = np.stack([target.start(random) for _ in range(num_chains)])
     total, divergences = num_warmup + num_draws, 0
     stream = itertools.islice(_run(chains, starts, target.scale, num_warmup), total)
     draws = np.empty((num_chains, num_draws, starts.shape[1]), "float32")
-    for index, (position, diverged) in enumerate(
-        progress(stream, total, "draw", verbose), -num_warmup
-    ):
-        if index >= 0:
-            draws[:, index], divergences = position, divergences + diverged
+    kept = itertools.islice(progress(stream, total, "draw", verbose), num_warmup, None)
+    for index, (position, diverged) in enumerate(kept):
+        draws[:, index] = position
+        divergences += diverged
 
     pooled = draws.reshape(-1, starts.shape[1])
     variances = {i: np.exp(2 * part).mean(axis=0) for i, part in target.log_noise(pooled).items()}
-    set_noise(network, {index: np.sqrt(variance) for index, variance in variances.items()})
+    network.set_noise({index: np.sqrt(variance) for index, variance in variances.items()})
     approximation = Draws(network, pooled[:, : target.num_weights])
     outputs = _some_outputs(approximation, whole[:NUM_JUDGED_EXAMPLES].x)
     report = mixing_report(draws, outputs.reshape(num_chains, num_draws, -1), divergences)

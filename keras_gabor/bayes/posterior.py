@@ -10,11 +10,16 @@ from keras import tree
 
 from keras_gabor.bayes import files
 from keras_gabor.bayes.approximations import Approximation, check_size
-from keras_gabor.bayes.copies import copy_model
-from keras_gabor.bayes.scores import Scores
-from keras_gabor.bayes.streams import read_once
+from keras_gabor.bayes.forecasts import Forecast
+from keras_gabor.bayes.likelihoods import read_rows
 from keras_gabor.checks import check_count
 from keras_gabor.inputs.batches import Data
+from keras_gabor.inputs.replay import read_once
+from keras_gabor.likelihoods.scores import Scores
+from keras_gabor.network.clones import clone
+
+# One result or, for a model with several outputs, a dict of them by output name.
+type ByOutput[Result] = Result | dict[str, Result]
 
 
 class Posterior:
@@ -25,6 +30,12 @@ class Posterior:
 
     Attributes:
         diagnostics: The sampler's or the fit's report, as plain data.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
+        >>> posterior = kg.bayes.fit_laplace(model, np.eye(3), np.arange(3))
+        >>> sorted(posterior.evaluate(np.eye(3), np.arange(3)))
+        ['accuracy', 'calibration_error', 'log_likelihood']
     """
 
     def __init__(self, approximation: Approximation, diagnostics: dict[str, Any]) -> None:
@@ -49,8 +60,8 @@ class Posterior:
         return self.diagnostics.get("log_evidence")
 
     @property
-    def noise(self) -> Any:
-        """A regression's noise, as a deviation for each channel. None for a classifier."""
+    def noise(self) -> ByOutput[np.ndarray | None]:
+        """A regression's noise, as a standard deviation for each channel. None for a classifier."""
         return self._by_output([likelihood.stddev for likelihood in self._network.likelihoods])
 
     @property
@@ -60,75 +71,145 @@ class Posterior:
         draws = np.stack([self._approximation.draw(index) for index in range(len(self))])
         return dict(zip(self._network.variables, self._network.split(draws), strict=True))
 
-    def _by_output(self, results: list[Any]) -> Any:
+    def _by_output[Result](self, results: list[Result]) -> ByOutput[Result]:
         names = [output.name for output in self._network.structure.outputs]
         return results[0] if len(names) == 1 else dict(zip(names, results, strict=True))
 
-    def _collect(self, x: Any, size: int, function: Callable[[Any], Any], axis: int = 0) -> Any:
+    def _collect[Result](
+        self, x: object, size: int, function: Callable[[Any], Result], axis: int = 0
+    ) -> Result:
         """Apply a function to each batch of inputs, and join its results along an axis."""
         data = Data(self._network.model, x, may_use_up=True)
         parts = [function(batch.x) for batch in read_once(data, size)]
         return tree.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
 
-    def _in_model_layout(self, results: list[np.ndarray], axis: int) -> Any:
+    def _in_model_layout(self, results: list[np.ndarray], axis: int) -> ByOutput[np.ndarray]:
         pairs = zip(self._network.structure.outputs, results, strict=True)
         return self._by_output(
             [np.moveaxis(r, -1, axis) if o.is_channels_first else r for o, r in pairs]
         )
 
-    def parameters(self, x: Any) -> Any:
-        """Return every draw's logits, or Gaussian means: `(draws, examples, outputs)`."""
+    def parameters(self, x: object) -> ByOutput[np.ndarray]:
+        """Run every draw of the weights.
+
+        Args:
+            x: Inputs, or a data set.
+
+        Returns:
+            The logits, or a regression's means, of shape `(draws, examples, outputs)`.
+        """
         source = self._approximation
-        results = self._collect(x, source.batch_size_for_draws, source.parameters, axis=1)
+        size = source.batch_size_for_draws
+        results = self._collect(x, size, lambda inputs: source.outputs(inputs).parameters, axis=1)
         return self._in_model_layout(results, 2)
 
-    def predict(self, x: Any) -> Any:
-        """Return the mean class probabilities, or the mean output in regression."""
+    def _summarize[Result](self, x: object, summary: Callable[[Forecast], Result]) -> list[Result]:
+        def of_batch(inputs: object) -> list[Result]:
+            forecasts, _ = self._approximation.forecasts(inputs)
+            return list(map(summary, forecasts))
 
-        def means(inputs: Any) -> list[np.ndarray]:
-            return [forecast.mean for forecast in self._approximation.forecasts(inputs)]
+        return self._collect(x, self._approximation.batch_size, of_batch)
 
-        return self._in_model_layout(self._collect(x, self._approximation.batch_size, means), 1)
+    def predict(self, x: object) -> ByOutput[np.ndarray]:
+        """Predict with the whole posterior.
 
-    def uncertainty(self, x: Any) -> dict[str, Any]:
-        """Return the `"total"` uncertainty, with its `"aleatoric"` and `"epistemic"` parts.
+        Args:
+            x: Inputs, or a data set.
 
-        Each example has one of each, or each position if the output has positions. They are
-        entropies in nats, or in regression variances summed over the channels.
+        Returns:
+            The mean class probabilities, or the mean output in regression.
         """
+        return self._in_model_layout(self._summarize(x, lambda forecast: forecast.mean), 1)
 
-        def parts(inputs: Any) -> list[dict[str, np.ndarray]]:
-            return [forecast.uncertainty() for forecast in self._approximation.forecasts(inputs)]
+    def uncertainty(self, x: object) -> ByOutput[dict[str, np.ndarray]]:
+        """Say how uncertain each example's prediction is, or each position's.
 
-        return self._by_output(self._collect(x, self._approximation.batch_size, parts))
+        Args:
+            x: Inputs, or a data set.
 
-    def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
-        """Return the mean `"log_likelihood"`, with `"accuracy"` and `"calibration_error"`.
+        Returns:
+            The `"total"` uncertainty, with its `"aleatoric"` and `"epistemic"` parts. They are
+            entropies in nats, or in regression variances summed over the channels.
+        """
+        return self._by_output(self._summarize(x, Forecast.uncertainty))
 
-        The last is the expected calibration error over 15 bins. Regression gets `"rmse"` instead.
+    def evaluate(
+        self, x: object, y: object = None, sample_weight: object = None
+    ) -> ByOutput[dict[str, float]]:
+        """Score the predictions. Masked steps do not count, and nor does an output with no loss.
+
+        Args:
+            x: Inputs, or a data set that yields its own targets.
+            y: The targets.
+            sample_weight: As in `fit`.
+
+        Returns:
+            The mean `"log_likelihood"`, with `"accuracy"` and the expected `"calibration_error"`
+            over 15 bins. Regression gets `"rmse"` in place of those two.
+
+        Raises:
+            ValueError: If the targets do not fit the likelihood, or none of them counts.
         """
         data = Data(self._network.model, x, y, sample_weight, may_use_up=True)
-        scores = [Scores(each) if each.is_observed else None for each in self._network.likelihoods]
+        scores = {each.index: Scores(each.family) for each in self._network.observed}
+        totals = dict.fromkeys(scores, 0.0)
         for batch in read_once(data, self._approximation.batch_size):
-            for score, forecast in zip(scores, self._approximation.forecasts(batch.x), strict=True):
-                if score is not None:
-                    score.add(batch, forecast)
-        return self._by_output([{} if score is None else score.result() for score in scores])
+            forecasts, masks = self._approximation.forecasts(batch.x)
+            for index, score in scores.items():
+                forecast = forecasts[index]
+                targets, weights = read_rows(forecast.likelihood, batch, masks[index])
+                score.add(forecast.mean, targets, weights)
+                logs = forecast.log_prob(targets.reshape(forecast.mean.shape))
+                totals[index] += float(weights.astype("float64") @ logs.ravel())
+        results: list[dict[str, float]] = [{} for _ in self._network.likelihoods]
+        for index, score in scores.items():
+            log_likelihood = float(totals[index] / score.weight)
+            results[index] = {"log_likelihood": log_likelihood, **score.summary()}
+        return self._by_output(results)
 
     def to_model(self, index: int = -1) -> keras.Model:
-        """Return one draw as a new, plain Keras model."""
+        """Make a model of one draw.
+
+        Args:
+            index: Which draw. A negative one counts from the end.
+
+        Returns:
+            A new, plain, uncompiled Keras model.
+
+        Raises:
+            ValueError: If there is no such draw.
+        """
         index = check_count("index", index, -len(self), len(self) - 1) % len(self)
-        network, values = self._network, list(self._network.values)
-        parts = network.split(self._approximation.draw(index))
-        for place, part in zip(network.places, parts, strict=True):
-            values[place] = part
-        return copy_model(network.structure, values)
+        return clone(self._network.structure, self._approximation.weights(index), silenced=True)
 
     def save(self, path: str | Path) -> None:
-        """Write one zip file, of a `.keras` model, `.npy` arrays and JSON. It holds no pickle."""
+        """Write one zip file, of a `.keras` model, `.npy` arrays and JSON. It holds no pickle.
+
+        Args:
+            path: The file. If the writing fails, an older file there stays whole.
+        """
         files.save(Path(path), self._approximation, self.diagnostics)
 
 
-def load_posterior(path: str | Path, custom_objects: dict[str, Any] | None = None) -> Posterior:
-    """Read what `Posterior.save` wrote. `custom_objects` is as in `keras.saving.load_model`."""
+def load_posterior(path: str | Path, custom_objects: dict[str, object] | None = None) -> Posterior:
+    """Read what `Posterior.save` wrote.
+
+    Args:
+        path: The file.
+        custom_objects: As in `keras.saving.load_model`.
+
+    Returns:
+        The posterior, with the same draws.
+
+    Raises:
+        ValueError: If the file is damaged, too large, or from a later version.
+
+    Example:
+        >>> import tempfile
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     kg.bayes.fit_laplace(model, np.eye(2), np.ones(2)).save(f"{folder}/posterior.zip")
+        ...     len(kg.bayes.load_posterior(f"{folder}/posterior.zip"))
+        32
+    """
     return Posterior(*files.load(Path(path), custom_objects))

@@ -2,26 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
+import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Shape, Tensor
+from keras_gabor.backend import Shape, Tensor, as_tensors
 from keras_gabor.bayes.likelihoods import Choice, find_likelihoods
-from keras_gabor.bayes.names import named_variables
-from keras_gabor.bayes.network import Network
-from keras_gabor.inputs.batches import Batch, as_tensors
+from keras_gabor.bayes.network import Network, named_variables
+from keras_gabor.inputs.batches import Batch
 from keras_gabor.network.freshness import State, layer_states
 from keras_gabor.network.structure import Structure
+from keras_gabor.network.weights import Weights
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import prior_shape, relayout
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.assignment import assign_priors
+from keras_gabor.start.penalties import bias_prior
 from keras_gabor.start.plan import Priors
-from keras_gabor.start.records import bias_prior
 from keras_gabor.tfp import tf, tfd
 
 MEDIAN_DIFFERENCE = 0.954  # The median distance between two standard normal draws.
@@ -30,7 +30,7 @@ MEDIAN_DIFFERENCE = 0.954  # The median distance between two standard normal dra
 # (Wenzel et al., 2020).
 COLD_TEMPERATURE = 0.1
 
-# A default prior is widened until the trained weights' size is at most this many deviations.
+# A default prior is widened until the trained weights' size is at most this many spreads.
 MAX_TRAINED_SIZE = 2.0
 
 # A prior about zero makes a trained layer learn again from the data at hand. That needs data and
@@ -38,12 +38,17 @@ MAX_TRAINED_SIZE = 2.0
 MAX_WEIGHTS_PER_EXAMPLE = 200
 MIN_EXAMPLES = 2000
 MIN_EPOCHS = 10
-ANCHORED_WIDTH = 0.1  # That prior's deviation, as a share of the weights' size.
+ANCHORED_WIDTH = 0.1  # That prior's standard deviation, as a share of the weights' size.
 
 LOG_NOISE_SPREAD = 5.0  # So broad that the targets' unit hardly matters.
 
+HAS_LEARNED = {State.TRAINED, State.SET, State.BENEATH, State.STARTED}
 
-def log_noise_prior(width: int) -> Any:
+# A batch's inputs, and the targets and weights of each observed output, by its index.
+type Tensors = tuple[Tensor, dict[int, tuple[Tensor, Tensor]]]
+
+
+def log_noise_prior(width: int) -> tfd.Distribution:
     """The prior of the logarithm of each channel's noise."""
     return tfd.Sample(tfd.Normal(0.0, LOG_NOISE_SPREAD), width)
 
@@ -52,10 +57,10 @@ def log_noise_prior(width: int) -> Any:
 class Node:
     """One inferred weight. It is `centre + width * draw`, for a draw from `prior`."""
 
-    variable: Any
+    variable: keras.Variable
     prior: Prior
     layout: str
-    centre: Any = 0.0
+    centre: np.ndarray | float = 0.0
     width: float = 1.0
 
     @property
@@ -71,7 +76,7 @@ class Node:
         return self.centre + self.width * relayout(np, kernel, self.layout, self.variable.shape)
 
     def spread(self) -> float:
-        """A weight's rough deviation. It is from a median, since a heavy tail may have none."""
+        """A weight's rough standard deviation, from a median: a heavy tail may have none."""
         random = np.random.default_rng(0)
         count = 2 + 256 // math.prod(self.shape)  # Enough for a median, however few the weights.
         draws = np.stack([self.draw(random) for _ in range(count)])
@@ -98,28 +103,29 @@ class Problem:
         improves_a_start: Whether hidden layers are inferred in a model that has learned something.
     """
 
-    def __init__(self, model: Any, first: Batch, priors: Priors | None, likelihood: Choice) -> None:
+    def __init__(
+        self, model: keras.Model, first: Batch, priors: Priors | None, likelihood: Choice
+    ) -> None:
         structure = Structure(model, first.x)
-        chosen = assign_priors(structure, "gabor" if priors is None else priors)
+        chosen = assign_priors(structure, priors)
         states = layer_states(structure)
         nodes, self._trained = [], set()
         for slot, prior in chosen.items():
             nodes.append(Node(slot.kernel, prior, slot.layout))
             if slot.bias is not None:
                 nodes.append(Node(slot.bias, bias_prior(slot, prior), "conv"))
-            if states.get(id(slot.owner)) is State.TRAINED:
+            if states.get(slot.owner) in (State.TRAINED, State.SET):
                 self._trained |= {id(slot.kernel), id(slot.bias)}
         variables = named_variables(chosen)
         self.nodes = dict(zip(variables, nodes, strict=True))
-        likelihoods = find_likelihoods(model, structure.outputs, first, likelihood)
+        likelihoods = find_likelihoods(structure, first, likelihood)
         self.network = Network(structure, likelihoods, variables)
         heads = [output.head for output in structure.outputs]
         self._has_hidden_layers = any(slot not in heads for slot in chosen)
-        is_fresh = all(state is State.FRESH for state in states.values())
+        is_fresh = HAS_LEARNED.isdisjoint(states.values())
         self.improves_a_start = self._has_hidden_layers and not is_fresh
-        is_linear_regression = not self._has_hidden_layers and all(
-            each.is_regression for each in likelihoods
-        )
+        is_regression = all(likelihood.is_regression for likelihood in likelihoods)
+        is_linear_regression = is_regression and not self._has_hidden_layers
         self._is_cold = not (is_fresh or is_linear_regression)
 
     def temperature(self, given: float | None) -> float:
@@ -146,31 +152,34 @@ class Problem:
     def log_prior(self, values: list[Tensor]) -> Tensor:
         return tf.add_n([n.log_prob(v) for n, v in zip(self.nodes.values(), values, strict=True)])
 
-    def read(self, batch: Batch) -> tuple[Any, dict[int, Any]]:
-        """Return the inputs, and each observed output's targets and weights, as tensors."""
-        observed = [each for each in self.network.likelihoods if each.is_observed]
-        return as_tensors((batch.x, {each.index: each.read(batch) for each in observed}))
+    def read(self, batch: Batch) -> Tensors:
+        labels = {}
+        for likelihood in self.network.observed:
+            targets, weights = likelihood.read(batch)
+            labels[likelihood.index] = likelihood.dense(targets), weights
+        return as_tensors((batch.x, labels))
 
     def log_likelihood(
-        self,
-        values: list[Tensor],
-        learned_noise: dict[int, Tensor],
-        batch: tuple[Any, dict[int, Any]],
-        seeds: Sequence[tuple[Any, Tensor]] = (),
+        self, weights: Weights, log_noise: dict[int, Tensor], batch: Tensors, noise: bool = False
     ) -> Tensor:
-        """The weighted sum over a batch that `read` returned."""
-        network, (x, labels) = self.network, batch
-        parameters = network.parameters(network.with_inferred(values), x, seeds=seeds)
+        """The weighted sum over a batch that `read` returned.
+
+        Args:
+            log_noise: The logarithm of each learned noise, by its output's index.
+            noise: Whether dropout and augmentation act.
+        """
+        x, labels = batch
+        outputs, _ = self.network.run(weights, x, noise=noise)
         total = 0.0
-        for index, (targets, weights) in labels.items():
-            likelihood = network.likelihoods[index]
-            targets, found = (tf.cast(part, tf.float32) for part in (targets, parameters[index]))
-            if likelihood.family == "categorical":
-                logs = targets * tf.nn.log_softmax(found)
-            elif likelihood.family == "binary":
-                logs = -tf.nn.sigmoid_cross_entropy_with_logits(targets, found)
+        for index, label in labels.items():
+            likelihood = self.network.likelihoods[index]
+            parts = (outputs.parameters[index], *label)
+            found, targets, row_weights = (tf.cast(part, tf.float32) for part in parts)
+            if likelihood.is_regression:
+                stddev = tf.exp(log_noise[index]) if index in log_noise else likelihood.stddev
+                normal = tfd.Normal(found, tf.cast(stddev, tf.float32))
+                logs = tf.reduce_sum(normal.log_prob(targets), axis=-1)
             else:
-                noise = tf.cast(learned_noise.get(index, likelihood.stddev), tf.float32)
-                logs = tfd.Normal(found, noise).log_prob(targets)
-            total += tf.reduce_sum(tf.cast(weights, tf.float32) * tf.reduce_sum(logs, axis=-1))
+                logs = -likelihood.family.tensor_losses(found, targets)
+            total += tf.reduce_sum(row_weights * outputs.masks[index] * logs)
         return total

@@ -5,6 +5,9 @@ from typing import ClassVar, override
 
 import numpy as np
 import scipy
+from keras import ops
+
+from keras_gabor.backend import Tensor
 
 
 class Family(abc.ABC):
@@ -14,11 +17,14 @@ class Family(abc.ABC):
         name: The name by which a user chooses it.
         noun: What a channel of the output is.
         negligible: A gain in loss that is too small to act on.
+        is_coupled: Whether the channels compete. The loss's curvature in the logits is then
+            `diag(curvatures)` less the outer product of the means with themselves.
     """
 
     name: ClassVar[str]
     noun: ClassVar[str]
     negligible = 0.01
+    is_coupled = False
 
     @abc.abstractmethod
     def mean(self, logits: np.ndarray) -> np.ndarray:
@@ -27,6 +33,18 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Each row's negative log likelihood, up to a constant."""
+
+    @abc.abstractmethod
+    def tensor_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """`losses`, on the back end's tensors."""
+
+    @abc.abstractmethod
+    def entropies(self, means: np.ndarray) -> np.ndarray:
+        """Each channel's share of the loss that is expected if the means are right."""
+
+    @abc.abstractmethod
+    def curvatures(self, means: np.ndarray) -> np.ndarray:
+        """The diagonal part of the loss's curvature in the logits."""
 
     @abc.abstractmethod
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
@@ -44,6 +62,15 @@ class Family(abc.ABC):
         """Remove from the logits whatever has no effect on the mean."""
         return logits
 
+    def times_curvature_root(self, means: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Turn rows of unit covariance into rows whose covariance is the curvature."""
+        rows = np.sqrt(self.curvatures(means)) * rows
+        return rows - means * rows.sum(axis=-1, keepdims=True) if self.is_coupled else rows
+
+    def shared_variance(self, variances: np.ndarray) -> np.ndarray:
+        """Turn the variances of centred logits into those that soften a prediction."""
+        return variances
+
 
 def _unseen(shares: np.ndarray, count: int) -> float:
     """The share of a label that never occurs: half an example, and less than any that does."""
@@ -52,6 +79,7 @@ def _unseen(shares: np.ndarray, count: int) -> float:
 
 class Categorical(Family):
     name, noun = "categorical", "class"
+    is_coupled = True
 
     @override
     def mean(self, logits: np.ndarray) -> np.ndarray:
@@ -60,6 +88,18 @@ class Categorical(Family):
     @override
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return -np.sum(targets * scipy.special.log_softmax(logits, axis=-1), axis=-1)
+
+    @override
+    def tensor_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return -ops.sum(targets * ops.log_softmax(logits), axis=-1)
+
+    @override
+    def entropies(self, means: np.ndarray) -> np.ndarray:
+        return scipy.special.entr(means)
+
+    @override
+    def curvatures(self, means: np.ndarray) -> np.ndarray:
+        return means
 
     @override
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
@@ -72,6 +112,11 @@ class Categorical(Family):
     @override
     def centred(self, logits: np.ndarray) -> np.ndarray:
         return logits - logits.mean(axis=-1, keepdims=True)
+
+    @override
+    def shared_variance(self, variances: np.ndarray) -> np.ndarray:
+        """All classes get the mean variance of the difference of two, so they keep their order."""
+        return variances.sum(axis=-1, keepdims=True) * (2 / (variances.shape[-1] - 1))
 
 
 class Bernoulli(Family):
@@ -86,6 +131,18 @@ class Bernoulli(Family):
     @override
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.sum(np.logaddexp(0, logits) - targets * logits, axis=-1)
+
+    @override
+    def tensor_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return ops.sum(ops.softplus(logits) - targets * logits, axis=-1)
+
+    @override
+    def entropies(self, means: np.ndarray) -> np.ndarray:
+        return scipy.special.entr(means) + scipy.special.entr(1 - means)
+
+    @override
+    def curvatures(self, means: np.ndarray) -> np.ndarray:
+        return means * (1 - means)
 
     @override
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:
@@ -113,6 +170,18 @@ class Gaussian(Family):
     @override
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.sum((logits - targets) ** 2, axis=-1) / 2
+
+    @override
+    def tensor_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return ops.sum(ops.square(logits - targets), axis=-1) / 2
+
+    @override
+    def entropies(self, means: np.ndarray) -> np.ndarray:
+        return np.full_like(means, 0.5)
+
+    @override
+    def curvatures(self, means: np.ndarray) -> np.ndarray:
+        return np.ones_like(means)
 
     @override
     def baseline(self, means: np.ndarray, count: int) -> np.ndarray:

@@ -64,3 +64,9 @@ class Scores:
     def r_squared(self) -> float:
         spread = self._squares - self._targets**2 / self.weight
         return float(1 - self._errors.sum() / spread.sum())
+
+    def summary(self) -> dict[str, float]:
+        """The scores that suit the family, by name."""
+        if self._family is GAUSSIAN:
+            return {"rmse": self.rmse}
+        return {"accuracy": self.accuracy, "calibration_error": self.calibration_error}

@@ -6,9 +6,9 @@ from keras import layers
 from scipy import integrate, optimize, special, stats
 
 import keras_gabor as kg
-from keras_gabor.bayes import streams
 from keras_gabor.bayes.laplace import kronecker
 from keras_gabor.bayes.laplace.normal_priors import normal_form
+from keras_gabor.inputs import replay
 
 EXACT = {"prior_scale": 1.0, "temperature": 1.0}
 UNIT = kg.VarianceScalingPrior(1.0, "none")
@@ -388,7 +388,7 @@ def test_bad_arguments_are_named(options, message, overfitted):
 
 def test_endless_data_is_refused(overfitted, monkeypatch):
     model, train, _ = overfitted
-    monkeypatch.setattr(streams, "MAX_UNCOUNTED_EXAMPLES", 1000)
+    monkeypatch.setattr(replay, "MAX_UNCOUNTED_EXAMPLES", 1000)
     with pytest.raises(ValueError, match="no end"):
         kg.bayes.fit_laplace(model, iter(lambda: train, None))
 

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import scipy
 
-from keras_gabor.bayes.forecasts import Normal, entropy
+from keras_gabor.bayes.forecasts import Normal, noise_variance
 from keras_gabor.bayes.laplace.curvature import Totals
 from keras_gabor.bayes.laplace.linearized import Moments
-from keras_gabor.bayes.likelihoods import Likelihood
+from keras_gabor.bayes.likelihoods import with_noise
 from keras_gabor.inputs.batches import Batch
+from keras_gabor.likelihoods.likelihood import Likelihood
 
 MAX_VALUES = 2**21  # Of each output, over all the rows kept. A few numbers need no more.
 MIN_BATCHES = 16  # An output with many positions gets rows from at least this many batches.
@@ -43,39 +44,36 @@ class Rows:
         """`gain` multiplies a classifier's logits, or a regression's noise."""
         likelihood, variance = self.likelihood, temperature * self.variances[candidate]
         if likelihood.is_regression:
-            return Normal(
-                likelihood.with_noise(gain * likelihood.stddev), self.parameters, variance
-            )
+            noisy = with_noise(likelihood, gain * np.sqrt(noise_variance(likelihood)))
+            return Normal(noisy, self.parameters, variance)
         return Normal(likelihood, gain * self.parameters, gain**2 * variance)
 
 
-def read_rows(
-    likelihoods: list[Likelihood],
+def sample_rows(
+    observed: list[Likelihood],
     moments: Moments,
     batches: Iterable[Batch],
     random: np.random.Generator,
     max_examples: float = math.inf,
 ) -> list[Rows]:
     """Run the posteriors on batches until there are rows enough, or no more."""
-    observed = [likelihood for likelihood in likelihoods if likelihood.is_observed]
     kept: dict[int, list[tuple[np.ndarray, ...]]] = {each.index: [] for each in observed}
     num_values, num_examples = 0, 0
     for batch in batches:
-        parameters, variances = moments(batch.x)
+        outputs, variances = moments(batch.x)
         for likelihood in observed:
             index = likelihood.index
-            targets, weights = likelihood.rows(batch, parameters[index])
+            parameters, targets, weights = outputs.rows(likelihood, batch)
             rows = np.flatnonzero(weights)
             most = max(MAX_VALUES // (MIN_BATCHES * likelihood.width), len(batch))
             rows = random.choice(rows, most, replace=False) if len(rows) > most else rows
             variance = variances[index].reshape(len(variances[index]), len(targets), -1)
-            parts = (parameters[index].reshape(targets.shape), variance.swapaxes(0, 1), targets)
-            kept[index].append(tuple(part[rows] for part in (*parts, weights)))
+            parts = (parameters, variance.swapaxes(0, 1), targets, weights)
+            kept[index].append(tuple(part[rows] for part in parts))
             num_values += len(rows) * likelihood.width
         num_examples += len(batch)
-        if num_values >= MAX_VALUES * len(observed) or (
-            num_values and num_examples >= max_examples
-        ):
+        is_full = num_values >= MAX_VALUES * len(observed)
+        if is_full or (num_values and num_examples >= max_examples):
             break
     if not num_values:
         raise ValueError("No validation target has a weight above zero.")
@@ -99,8 +97,7 @@ def cautious_temperature(sample: list[Rows], totals: Totals, num_fitted: float) 
     def total_entropy(temperature: float) -> float:
         total = 0.0
         for rows in classifiers:
-            entropies = entropy(rows.likelihood, rows.forecast(0, temperature).mean)
-            mean = np.average(entropies, weights=rows.weights)
+            mean = np.average(rows.forecast(0, temperature).entropy(), weights=rows.weights)
             total += mean * totals.weights[rows.likelihood.index]
         return total
 
@@ -135,10 +132,11 @@ def _calibrate(
         return math.exp(logs[0]), dict(zip(indices, np.exp(logs[1:]).tolist(), strict=True))
 
     def mean_loss(logs: np.ndarray) -> float:
-        heat, gains = settings(logs)
+        trial_temperature, gains = settings(logs)
         total = 0.0
         for rows in sample:
-            forecast = rows.forecast(candidate, heat, gains.get(rows.likelihood.index, 1.0))
+            gain = gains.get(rows.likelihood.index, 1.0)
+            forecast = rows.forecast(candidate, trial_temperature, gain)
             total -= rows.weights @ forecast.log_prob(rows.targets)
         # Standard normal priors about the start. Without them, a few examples that are all
         # classified rightly would send the gain to its bound, and the temperature to zero.
@@ -147,11 +145,9 @@ def _calibrate(
     start = np.zeros(1 + len(indices))
     if temperature is None:
         # Begin where the typical variance is at most that of the noise, or 1 in logits.
-        noises = [
-            np.mean(r.likelihood.stddev**2) if r.likelihood.is_regression else 1 for r in sample
-        ]
         spread = max(
-            np.median(r.variances[candidate]) / n for r, n in zip(sample, noises, strict=True)
+            np.median(rows.variances[candidate]) / np.mean(noise_variance(rows.likelihood))
+            for rows in sample
         )
         start[0] = -math.log(max(spread, 1))
         bounds = [(start[0] - MAX_LOG_TEMPERATURE, MAX_LOG_TEMPERATURE)]

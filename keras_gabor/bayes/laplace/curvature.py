@@ -3,46 +3,75 @@
 A layer's curvature is the sum over examples and positions of `kron(a aᵀ, B)`, for an input `a` and
 the curvature `B` at the layer's output. It is approximated by `kron(Σ tr(B) a aᵀ, Σ B / Σ tr(B))`,
 which is exact for one output, and wherever the `B` differ only in size.
+
+A hidden layer with many positions has its patches and their products made on the device. Heads, and
+layers with one row an example, send their inputs to the host, where the products have 64 bits. The
+curvature of a precise regression spans more than 32 can hold.
 """
 
 import dataclasses
 from collections.abc import Iterator
+from types import ModuleType
 
 import numpy as np
+from keras import ops
 
-from keras_gabor.bayes.forecasts import entropy
-from keras_gabor.bayes.laplace.kronecker import Factors, Gram, design, patches_of
-from keras_gabor.bayes.laplace.taps import ByLayer, Taps, head_patches
-from keras_gabor.bayes.likelihoods import Likelihood
+from keras_gabor.backend import Tensor, compiled, to_numpy
+from keras_gabor.bayes.forecasts import Normal, noise_variance
+from keras_gabor.bayes.laplace.kronecker import Factors, Gram, design, device_patches
+from keras_gabor.bayes.laplace.taps import Tapped, Taps, gain_of
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.network.slots import Slot
 
 # Up to this many outputs get a backward pass each. More share one, along a random direction.
 MAX_EXACT_OUTPUTS = 4
-MAX_PATCH_VALUES = 2**24
+
+# For each observed output, by its index: each row's mean, and each row's weight.
+type _Fits = dict[int, tuple[np.ndarray, np.ndarray]]
 
 
 class _Sums:
     """The running factors of one layer."""
 
     def __init__(self, slot: Slot, root: np.ndarray, is_diagonal: bool) -> None:
-        self.slot, self._root = slot, root
+        self._slot, self._root = slot, root
         self._inputs = Gram(slot.fan_in + (slot.bias is not None))
         self.outputs = Gram(slot.shape[-1], 1 if is_diagonal else None)
         self.diagonal: np.ndarray | None = None  # If set, the factor is this less `outputs`.
         self._trace = 0.0
+        self._products = compiled(self._multiply)
 
-    def design(self, patches: np.ndarray) -> np.ndarray:
-        return design(patches, self._root, self.slot.bias is not None)
+    def design(self, patches: Tensor, xp: ModuleType = np) -> Tensor:
+        return design(patches, self._root, self._slot.bias is not None, xp)
 
-    def add_inputs(self, patches: np.ndarray, traces: np.ndarray) -> None:
-        self._inputs.add(self.design(patches) * np.sqrt(traces)[:, None].astype("float32"))
+    def add_inputs(self, rows: np.ndarray, traces: np.ndarray) -> None:
+        self._inputs.add(rows * np.sqrt(traces)[:, None].astype("float32"))
         self._trace += float(traces.sum(dtype="float64"))
+
+    def add_call(self, maps: Tensor, gradients: list[Tensor]) -> None:
+        """Add one call of the layer, given the gradient at its response for each direction."""
+        if len(maps.shape) == 2:
+            stacked = np.stack([to_numpy(part) for part in gradients])
+            self.outputs.add(stacked.reshape(-1, stacked.shape[-1]))
+            self.add_inputs(self.design(to_numpy(maps)), np.sum(stacked**2, axis=(0, 2)))
+            return
+        inputs, outputs, trace = self._products(maps, gradients)
+        self._inputs.add_product(inputs)
+        self.outputs.add_product(outputs)
+        self._trace += float(to_numpy(trace))
+
+    def _multiply(self, maps: Tensor, gradients: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        width = self._slot.shape[-1]
+        stacked = ops.reshape(ops.stack(gradients), (len(gradients), -1, width))
+        traces = ops.sum(ops.square(stacked), axis=(0, 2))
+        rows = self.design(device_patches(self._slot.layer, maps), ops)
+        inputs = self._inputs.product(rows * ops.sqrt(traces)[:, None])
+        return inputs, self.outputs.product(ops.reshape(stacked, (-1, width))), ops.sum(traces)
 
     def factors(self) -> Factors:
         values, basis = self.outputs.decompose(self.diagonal)
         values = values / (self._trace or 1.0)
-        return Factors(self.slot.name, self._root, *self._inputs.decompose(), values, basis)
+        return Factors(self._slot.name, self._root, *self._inputs.decompose(), values, basis)
 
 
 @dataclasses.dataclass
@@ -60,13 +89,6 @@ class Totals:
     excess_loss: float = 0.0
 
 
-def _precisions(likelihood: Likelihood, means: np.ndarray) -> np.ndarray:
-    """The diagonal of the loss's curvature in the parameters. A softmax takes `p pᵀ` from it."""
-    if likelihood.is_regression:
-        return np.broadcast_to(likelihood.stddev**-2.0, means.shape)
-    return means * (1 - means) if likelihood.family == "binary" else means
-
-
 class Curvature:
     """Adds up the factors of the tapped layers.
 
@@ -76,7 +98,7 @@ class Curvature:
             needs no backward pass.
 
     Attributes:
-        slopes: For each classifier with a linear head, the log likelihood's gradient in that head.
+        gradients: For each classifier with a linear head, that of the log likelihood in the head.
     """
 
     def __init__(
@@ -87,15 +109,15 @@ class Curvature:
         random: np.random.Generator,
     ) -> None:
         self._taps, self._linear, self._random = taps, linear, random
-        self._heads = heads = linear if len(linear) == len(taps.slots) else None
-        self.slopes: dict[int, np.ndarray] = {}
-        self._likelihoods = likelihoods = taps.network.likelihoods
-        separate = [p for i, p in (heads or {}).items() if likelihoods[i].family != "categorical"]
+        self._has_only_heads = len(linear) == len(taps.slots)
+        self._likelihoods = taps.network.likelihoods
+        uncoupled = [linear[i] for i in linear if not self._likelihoods[i].family.is_coupled]
         self._sums = [
-            _Sums(slot, root, place in separate)
-            for place, (slot, root) in enumerate(zip(taps.slots, roots, strict=True))
+            _Sums(slot, root, is_diagonal=self._has_only_heads and index in uncoupled)
+            for index, (slot, root) in enumerate(zip(taps.slots, roots, strict=True))
         ]
-        self.totals = Totals(np.zeros(len(likelihoods)))
+        self.gradients: dict[int, np.ndarray] = {}
+        self.totals = Totals(np.zeros(len(self._likelihoods)))
 
     def factors(self) -> list[Factors]:
         if not self.totals.weights.any():
@@ -103,69 +125,55 @@ class Curvature:
         return [sums.factors() for sums in self._sums]
 
     def add(self, batch: Batch) -> None:
-        parameters, inputs = self._taps.forward(batch.x)
-        fits = {
-            index: self._score(likelihood, batch, parameters[index], inputs)
-            for index, likelihood in enumerate(self._likelihoods)
-            if likelihood.is_observed
-        }
-        if self._heads is None:
-            directions = self._directions(parameters, fits)
-            self._add_gradients(inputs, [self._taps.backward(batch.x, d) for d in directions])
-            return
-        for index in self._heads.keys() & fits.keys():
-            sums = self._sums[self._heads[index]]
-            patches = head_patches(sums.slot, inputs[self._heads[index]][0], parameters[index])
-            self._add_head(sums, self._likelihoods[index], patches, *fits[index])
+        tapped = self._taps.forward(batch.x)
+        fits: _Fits = {}
+        for likelihood in self._taps.network.observed:
+            parameters, targets, weights = tapped.outputs.rows(likelihood, batch)
+            forecast = Normal(likelihood, parameters.astype("float64"))
+            fits[likelihood.index] = forecast.mean, weights
+            self._add_totals(forecast, targets, weights)
+            if likelihood.index in self._linear:
+                self._add_head(tapped, forecast, targets, weights)
+        if not self._has_only_heads:
+            self._add_layers(tapped, fits)
 
-    def _score(
-        self, likelihood: Likelihood, batch: Batch, output: np.ndarray, inputs: ByLayer
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Add to the totals, and return each row's mean and weight."""
-        targets, weights = likelihood.rows(batch, output)
-        parameters = output.reshape(targets.shape).astype("float64")
-        means = likelihood.mean(parameters)
-        log_likelihood = weights @ likelihood.log_prob(parameters, targets)
-        self.totals.weights[likelihood.index] += weights.sum(dtype="float64")
+    def _add_totals(self, forecast: Normal, targets: np.ndarray, weights: np.ndarray) -> None:
+        log_likelihood = weights @ forecast.log_prob(targets)
+        self.totals.weights[forecast.likelihood.index] += weights.sum(dtype="float64")
         self.totals.log_likelihood += log_likelihood
-        if not likelihood.is_regression:
-            self.totals.excess_loss -= log_likelihood + weights @ entropy(likelihood, means)
-        if not likelihood.is_regression and likelihood.index in self._linear:
-            self._add_slope(likelihood, output, inputs, weights[:, None] * (targets - means))
-        return means, weights
-
-    def _add_slope(
-        self, likelihood: Likelihood, output: np.ndarray, inputs: ByLayer, residuals: np.ndarray
-    ) -> None:
-        assert likelihood.output.tail is not None
-        place = self._linear[likelihood.index]
-        sums = self._sums[place]
-        rows = sums.design(head_patches(sums.slot, inputs[place][0], output))
-        slope = rows.T @ (likelihood.output.tail.gain * residuals).astype("float32")
-        self.slopes[likelihood.index] = slope + self.slopes.get(likelihood.index, 0)
+        if not forecast.likelihood.is_regression:
+            self.totals.excess_loss -= log_likelihood + weights @ forecast.entropy()
 
     def _add_head(
-        self,
-        sums: _Sums,
-        likelihood: Likelihood,
-        patches: np.ndarray,
-        means: np.ndarray,
-        weights: np.ndarray,
+        self, tapped: Tapped, forecast: Normal, targets: np.ndarray, weights: np.ndarray
     ) -> None:
-        assert likelihood.output.tail is not None
-        gain = likelihood.output.tail.gain
-        diagonals = weights[:, None] * gain**2 * _precisions(likelihood, means)
+        """Add a linear head's gradient and, if no backward pass will, its curvature."""
+        likelihood, means, index = forecast.likelihood, forecast.mean, forecast.likelihood.index
+        sums, gain = self._sums[self._linear[index]], gain_of(likelihood)
+        rows = sums.design(self._taps.head_patches(tapped, self._linear[index], index))
+        if not likelihood.is_regression:
+            residuals = (gain * weights[:, None] * (targets - means)).astype("float32")
+            self.gradients[index] = rows.T @ residuals + self.gradients.get(index, 0)
+        if not self._has_only_heads:
+            return
+        curvatures = likelihood.family.curvatures(means) / noise_variance(likelihood)
+        diagonals = weights[:, None] * gain**2 * curvatures
         traces = diagonals.sum(axis=1)
         sums.diagonal = diagonals.sum(axis=0) + (0 if sums.diagonal is None else sums.diagonal)
-        if likelihood.family == "categorical":
-            rows = np.sqrt(weights)[:, None] * gain * means
-            sums.outputs.add(rows)
-            traces = np.maximum(traces - np.sum(rows**2, axis=1), 0)
-        sums.add_inputs(patches, traces)
+        if likelihood.family.is_coupled:
+            coupling = np.sqrt(weights)[:, None] * gain * means
+            sums.outputs.add(coupling)
+            traces = np.maximum(traces - np.sum(coupling**2, axis=1), 0)
+        sums.add_inputs(rows, traces)
 
-    def _directions(
-        self, parameters: list[np.ndarray], fits: dict[int, tuple[np.ndarray, np.ndarray]]
-    ) -> Iterator[list[np.ndarray]]:
+    def _add_layers(self, tapped: Tapped, fits: _Fits) -> None:
+        directions = self._directions(tapped.outputs.parameters, fits)
+        passes = [self._taps.backward(tapped.inputs, each) for each in directions]
+        for sums, calls, *gradients in zip(self._sums, tapped.maps, *passes, strict=True):
+            for maps, *of_call in zip(calls, *gradients, strict=True):
+                sums.add_call(maps, of_call)
+
+    def _directions(self, parameters: list[np.ndarray], fits: _Fits) -> Iterator[list[np.ndarray]]:
         """Yield directions whose outer products sum to the curvature, exactly or on average."""
         sizes = [part[0].size for part in parameters]
         count, total = len(parameters[0]), sum(sizes)
@@ -179,21 +187,7 @@ class Curvature:
             directions = [np.zeros_like(part) for part in parameters]
             for index, (means, weights) in fits.items():
                 likelihood = self._likelihoods[index]
-                rows = np.sqrt(_precisions(likelihood, means)) * parts[index].reshape(means.shape)
-                if likelihood.family == "categorical":
-                    rows -= means * rows.sum(axis=1, keepdims=True)
-                rows *= np.sqrt(weights)[:, None]
-                directions[index] = rows.reshape(parameters[index].shape)
+                scales = np.sqrt(weights[:, None] / noise_variance(likelihood))
+                rows = parts[index].reshape(means.shape)
+                directions[index] = scales * likelihood.family.times_curvature_root(means, rows)
             yield directions
-
-    def _add_gradients(self, inputs: ByLayer, passes: list[ByLayer]) -> None:
-        for place, sums in enumerate(self._sums):
-            for call, maps in enumerate(inputs[place]):
-                gradients = np.stack([gradients[place][call] for gradients in passes])
-                num_positions = gradients[0, 0].size // gradients.shape[-1]
-                step = max(MAX_PATCH_VALUES // (num_positions * sums.slot.fan_in), 1)
-                for start in range(0, len(maps), step):
-                    part = gradients[:, start : start + step]
-                    sums.outputs.add(part.reshape(-1, part.shape[-1]))
-                    patches = patches_of(sums.slot.layer, maps[start : start + step])
-                    sums.add_inputs(patches, np.sum(part**2, axis=(0, -1)).ravel())

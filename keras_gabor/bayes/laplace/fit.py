@@ -3,37 +3,38 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import keras
 import numpy as np
 import scipy
 
+from keras_gabor.bayes.forecasts import noise_variance
 from keras_gabor.bayes.laplace.calibration import (
     Calibration,
+    Rows,
     calibrate,
     cautious_temperature,
-    read_rows,
+    sample_rows,
 )
 from keras_gabor.bayes.laplace.curvature import Curvature, Totals
 from keras_gabor.bayes.laplace.kronecker import Factors
 from keras_gabor.bayes.laplace.linearized import Laplace, batch_size_of, moments_of, slot_with_bias
 from keras_gabor.bayes.laplace.normal_priors import normal_form
-from keras_gabor.bayes.laplace.taps import Taps, linear_heads
+from keras_gabor.bayes.laplace.taps import Taps
 from keras_gabor.bayes.likelihoods import Choice, find_likelihoods
-from keras_gabor.bayes.names import named_variables
-from keras_gabor.bayes.network import MAX_PADDING, Network
-from keras_gabor.bayes.noise import residual_deviations, set_noise
+from keras_gabor.bayes.network import MAX_PADDING, Network, join, named_variables
 from keras_gabor.bayes.posterior import Posterior
-from keras_gabor.bayes.streams import Epochs
 from keras_gabor.checks import check_count, check_number, invalid
+from keras_gabor.inputs.batches import Data
+from keras_gabor.inputs.replay import Replay, as_validation_data
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.structure import Structure
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.seeds import Seed, make_generator
-from keras_gabor.start.assignment import find_stems, mapped_priors, stem_prior
-from keras_gabor.start.plan import Priors, as_plan
-from keras_gabor.start.records import bias_start
+from keras_gabor.start.assignment import assign_priors
+from keras_gabor.start.penalties import bias_start
+from keras_gabor.start.plan import Priors
 
 MAX_LOG_SCALE = 30.0
 NUM_SAMPLED_EXAMPLES = 256  # The training examples on which the entropy's rise is measured.
@@ -55,7 +56,9 @@ def _can_fit(slot: Slot) -> bool:
     return slot.is_plain and "float" in slot.kernel.dtype and "8" not in slot.kernel.dtype
 
 
-def _choose_slots(structure: Structure, layers: Any, priors: Priors) -> list[Slot]:
+def _choose_slots(
+    structure: Structure, layers: str | Sequence[str] | None, priors: Priors | None
+) -> list[Slot]:
     eligible = [slot.name for slot in structure.called if _can_fit(slot)]
     if layers is None and isinstance(priors, Mapping):
         names = list(priors)
@@ -80,14 +83,10 @@ def _choose_slots(structure: Structure, layers: Any, priors: Priors) -> list[Slo
     return [slot_with_bias(structure, name) for name in eligible if name in chosen]
 
 
-def _choose_priors(structure: Structure, slots: list[Slot], priors: Priors) -> list[Prior]:
-    plan = as_plan(priors)
-    if plan is None:
-        given = {slot.name: prior for slot, prior in mapped_priors(structure, priors).items()}  # type: ignore[arg-type]
-        return [given.get(slot.name, VarianceScalingPrior()) for slot in slots]
-    stems = find_stems(structure, [structure.slots[s.name] for s in slots]) if plan.stem else []
-    given = {stem.name: stem_prior(structure, stem, plan) for stem in stems}
-    return [given.get(slot.name, plan.rest or VarianceScalingPrior()) for slot in slots]
+def _choose_priors(structure: Structure, slots: list[Slot], priors: Priors | None) -> list[Prior]:
+    originals = [structure.slots[slot.name] for slot in slots]
+    assigned = assign_priors(structure, priors, originals)
+    return [assigned.get(slot, VarianceScalingPrior()) for slot in originals]
 
 
 def _scaled_by_evidence(
@@ -112,36 +111,35 @@ class _Fit:
 
     layers: list[Factors]
     totals: Totals
-    slopes: dict[int, np.ndarray]
+    gradients: dict[int, np.ndarray]
 
-    def __init__(self, network: Network, slots: list[Slot], epochs: Epochs, seed: Seed) -> None:
-        self.network, self.slots, self.epochs = network, slots, epochs
+    def __init__(self, network: Network, slots: list[Slot], replay: Replay, seed: Seed) -> None:
+        self.network, self.slots, self.replay = network, slots, replay
         self.random = make_generator(seed)
         self.taps = Taps(network, slots)
         # The fewest examples that need no compilation of their own.
-        probe = epochs.first[: network.batch_size // MAX_PADDING]
-        self.linear = linear_heads(self.taps, probe.x)
+        probe = replay.first[: network.batch_size // MAX_PADDING]
+        self.linear = self.taps.linear_heads(probe.x)
         self.heads = self.linear if len(self.linear) == len(slots) else None
         self.batch_size = batch_size_of(network, self.heads)
-        self.learned_noise = residual_deviations(network, epochs.batches(network.batch_size))
-        set_noise(network, self.learned_noise)
+        self.learned_noise = network.residual_stddevs(replay.batches(network.batch_size))
+        network.set_noise(self.learned_noise)
 
     def fit_curvature(self, priors: list[Prior], scale: float | None) -> float:
         """Find each layer's factors and the scale of its prior, and return the log evidence."""
         forms = [normal_form(prior, s.shape) for prior, s in zip(priors, self.slots, strict=True)]
         curvature = Curvature(self.taps, [form.root for form in forms], self.linear, self.random)
-        for batch in self.epochs.batches(self.batch_size):
+        for batch in self.replay.batches(self.batch_size):
             curvature.add(batch)
-        self.totals, self.slopes, self.layers = curvature.totals, curvature.slopes, []
+        self.totals, self.gradients, self.layers = curvature.totals, curvature.gradients, []
         log_evidence = self.totals.log_likelihood
         for slot, prior, form, factors in zip(
             self.slots, priors, forms, curvature.factors(), strict=True
         ):
             distance = form.squared_distance(self.network.value_of(slot.kernel))
             if slot.bias is not None:
-                distance += np.sum(
-                    (self.network.value_of(slot.bias) - bias_start(slot, prior)) ** 2
-                )
+                shift = self.network.value_of(slot.bias) - bias_start(slot, prior)
+                distance += np.sum(shift**2)
             factors, occam = _scaled_by_evidence(factors, float(distance), scale)
             self.layers.append(factors)
             log_evidence += occam
@@ -154,7 +152,7 @@ class _Fit:
     def _num_fitted(self, index: int) -> float:
         """A low estimate of how many parameters training has fitted to one classifier's labels."""
         head = self._head_of(index)
-        in_head = head.num_fitted(self.slopes[index]) if index in self.slopes else 0.0
+        in_head = head.num_fitted(self.gradients[index]) if index in self.gradients else 0.0
         num_trained = sum(math.prod(w.shape) for w in self.network.model.trainable_weights)
         head_size = math.prod(self.network.structure.slots[head.layer].shape)
         if num_trained < MIN_BODY_RATIO * head_size:
@@ -164,18 +162,18 @@ class _Fit:
 
     def correct_noise(self) -> None:
         """Residuals understate the noise, by the degrees of freedom that fitting used up."""
-        for index, deviation in self.learned_noise.items():
-            count = max(self.totals.weights[index], 1) * len(deviation)
+        for index, stddev in self.learned_noise.items():
+            count = max(self.totals.weights[index], 1) * len(stddev)
             free_share = max(1 - self._head_of(index).num_effective / count, MAX_NOISE_RATIO**-2)
-            set_noise(self.network, {index: deviation / math.sqrt(free_share)})
+            self.network.set_noise({index: stddev / math.sqrt(free_share)})
 
     def temper(self, temperature: float | None) -> Calibration:
-        likelihoods = self.network.likelihoods
-        classifiers = [each.index for each in likelihoods if not each.is_regression]
+        observed = self.network.observed
+        classifiers = [each.index for each in observed if not each.is_regression]
         if temperature is None and classifiers:
             moments = moments_of(self.taps, [self.layers], self.heads)
-            batches = self.epochs.shuffled(min(self.batch_size, NUM_SAMPLED_EXAMPLES), self.random)
-            sample = read_rows(likelihoods, moments, batches, self.random, NUM_SAMPLED_EXAMPLES)
+            batches = self.replay.shuffled(min(self.batch_size, NUM_SAMPLED_EXAMPLES), self.random)
+            sample = sample_rows(observed, moments, batches, self.random, NUM_SAMPLED_EXAMPLES)
             num_fitted = sum(map(self._num_fitted, classifiers))
             temperature = cautious_temperature(sample, self.totals, num_fitted)
         return Calibration(0, temperature or 1.0, {}, math.nan)
@@ -185,9 +183,10 @@ class _Fit:
         likelihood = self.network.likelihoods[index]
         if likelihood.is_regression:
             return index in self.learned_noise
-        return index in self.linear and not likelihood.output.tail.offset.any()  # type: ignore[union-attr]
+        tail = likelihood.output.tail
+        return index in self.linear and tail is not None and not tail.offset.any()
 
-    def validate(self, validation: Epochs, temperature: float | None, rescale: bool) -> Calibration:
+    def validate(self, validation: Replay, temperature: float | None, rescale: bool) -> Calibration:
         multiples = (HIDDEN_SCALES if self.heads is None else HEAD_SCALES) if rescale else (1.0,)
         candidates = [
             [dataclasses.replace(f, prior_scale=f.prior_scale * multiple) for f in self.layers]
@@ -195,35 +194,38 @@ class _Fit:
         ]
         moments = moments_of(self.taps, candidates, self.heads)
         batches = validation.shuffled(self.batch_size, self.random)
-        sample = read_rows(self.network.likelihoods, moments, batches, self.random)
+        sample = sample_rows(self.network.observed, moments, batches, self.random)
         sample = [self._with_held_out_noise(rows) for rows in sample]
         adjustable = list(filter(self._takes_gain, range(len(self.network.likelihoods))))
         best = calibrate(sample, temperature, adjustable)
         self.layers = candidates[best.candidate]
         return best
 
-    def _with_held_out_noise(self, rows: Any) -> Any:
+    def _with_held_out_noise(self, rows: Rows) -> Rows:
         index = rows.likelihood.index
         if index not in self.learned_noise:
             return rows
         variance = np.average((rows.targets - rows.parameters) ** 2, 0, rows.weights)
-        set_noise(self.network, {index: np.where(variance, variance**0.5, rows.likelihood.stddev)})
+        variance = np.where(variance, variance, noise_variance(rows.likelihood))
+        self.network.set_noise({index: np.sqrt(variance)})
         return dataclasses.replace(rows, likelihood=self.network.likelihoods[index])
 
     def apply(self, calibration: Calibration) -> None:
         """Put each gain into its head's weights, so that the draws have it too."""
-        network = self.network
-        temperatures = [calibration.temperature] * len(self.layers)
+        network, gains = self.network, [1.0] * len(self.slots)
         for index, gain in calibration.gains.items():
-            if network.likelihoods[index].is_regression:
-                set_noise(network, {index: gain * network.likelihoods[index].stddev})
-                continue
-            place = self.linear[index]
-            temperatures[place] *= gain**2
-            for variable in named_variables([self.slots[place]]).values():
-                network.assign(variable, gain * network.value_of(variable))
-        pairs = zip(self.layers, temperatures, strict=True)
-        self.layers = [dataclasses.replace(factors, temperature=t) for factors, t in pairs]
+            stddev = network.likelihoods[index].stddev
+            if stddev is None:
+                gains[self.linear[index]] = gain
+            else:
+                network.set_noise({index: gain * stddev})
+        values = []
+        for index, (slot, gain) in enumerate(zip(self.slots, gains, strict=True)):
+            values += [gain * network.value_of(w) for w in named_variables([slot]).values()]
+            temperature = calibration.temperature * gain**2
+            self.layers[index] = dataclasses.replace(self.layers[index], temperature=temperature)
+        if any(gain != 1 for gain in gains):
+            network.assign(join(values))
 
     def approximation(self, num_draws: int) -> Laplace:
         heads = None if self.heads is None else sorted(self.heads, key=self.heads.__getitem__)
@@ -234,15 +236,16 @@ class _Fit:
 
 
 def fit_laplace(
-    model: Any,
-    x: Any,
-    y: Any = None,
-    validation_data: Any = None,
+    model: keras.Model,
+    x: object,
+    y: object = None,
+    validation_data: object = None,
     *,
+    validation_split: float = 0.0,
     layers: str | Sequence[str] | None = None,
-    priors: Priors = "gabor",
+    priors: Priors | None = None,
     likelihood: Choice = None,
-    sample_weight: Any = None,
+    sample_weight: object = None,
     class_weight: Mapping[int, float] | None = None,
     prior_scale: float | None = None,
     temperature: float | None = None,
@@ -255,17 +258,34 @@ def fit_laplace(
     classes as the model does, so its accuracy is the same.
 
     Args:
-        x, y: The data that the model was trained on.
+        model: A trained model, which is not changed.
+        x: The inputs that it was trained on, or a data set, in any form that `fit` takes.
+        y: Their targets.
         validation_data: Held-out data, as `fit` takes it. If given, it chooses the prior's scale,
             the temperature, a gain on the logits and a regression's noise.
+        validation_split: As in `fit`: the share of the rows, from the end, to hold out as
+            `validation_data`. It is ignored if that is given.
         layers: `"last"`, `"all"` for every Dense layer and plain convolution, or a list of names.
             By default it is the last layer or, if `priors` is a mapping, the layers in that.
-        priors: A prior that is not normal is replaced by the normal with its mean and covariance.
+        priors: A plan, one prior, or a mapping from layer name to prior. By default, Gabors for
+            the stem and He's prior for the rest. Each is used as the normal with its moments.
+        likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"` or a `Gaussian`, or a list or dict
+            of those for several outputs. By default it follows the model's loss.
+        sample_weight: As in `fit`. A weight of 2 counts an example twice.
+        class_weight: As in `fit`.
         prior_scale: The factor on every prior's variance. By default, the evidence chooses one for
             each layer.
         temperature: The factor on the posterior's covariance: 1 is the plain Laplace
             approximation. By default, it is lowered wherever 1 would make a classifier timid.
         num_draws: How many draws `samples`, `parameters` and `to_model` offer.
+        seed: For the draws, and for the parts of the fit that are estimated at random.
+
+    Returns:
+        The posterior, with the log evidence and the chosen settings in its `diagnostics`.
+
+    Raises:
+        ValueError: If the targets do not fit the likelihood, the data has no end, or a layer is
+            not a Dense layer or a plain convolution.
 
     Example:
         >>> (x, y), (x_test, y_test) = kg.data.load_sample()
@@ -282,12 +302,17 @@ def fit_laplace(
         if value is not None:
             check_number(name, value, 0, above=True)
     num_draws = check_count("num_draws", num_draws)
-    epochs = Epochs(model, x, y, sample_weight, class_weight)
-    validation = None if validation_data is None else Epochs.for_validation(model, validation_data)
-    structure = Structure(model, epochs.first.x)
+    data = Data(model, x, y, sample_weight, class_weight, may_use_up=True)
+    if validation_data is None:
+        data, held_out = data.split(validation_split)
+    else:
+        held_out = as_validation_data(model, validation_data)
+    replay = Replay(data)
+    validation = None if held_out is None else Replay(held_out)
+    structure = Structure(model, replay.first.x)
     slots = _choose_slots(structure, layers, priors)
-    likelihoods = find_likelihoods(model, structure.outputs, epochs.first, likelihood)
-    fit = _Fit(Network(structure, likelihoods, named_variables(slots)), slots, epochs, seed)
+    likelihoods = find_likelihoods(structure, replay.first, likelihood)
+    fit = _Fit(Network(structure, likelihoods, named_variables(slots)), slots, replay, seed)
 
     log_evidence = fit.fit_curvature(_choose_priors(structure, slots, priors), prior_scale)
     num_effective = sum(factors.num_effective for factors in fit.layers)

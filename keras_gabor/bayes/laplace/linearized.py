@@ -2,143 +2,149 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, override
 
 import numpy as np
+from keras import ops, tree
 
+from keras_gabor.backend import Tensor, compiled, to_numpy
 from keras_gabor.bayes.approximations import NormalWeights
 from keras_gabor.bayes.forecasts import Forecast, Normal
-from keras_gabor.bayes.laplace.kronecker import Factors, patches_of, rotate
-from keras_gabor.bayes.laplace.taps import ByLayer, Taps, head_patches
-from keras_gabor.bayes.likelihoods import Likelihood
-from keras_gabor.bayes.network import Network, join
+from keras_gabor.bayes.laplace.kronecker import Factors, design, device_patches, rotate
+from keras_gabor.bayes.laplace.taps import ByLayer, Taps, gain_of
+from keras_gabor.bayes.network import Network, Outputs, join
 from keras_gabor.network.slots import Kernels, Slot
 
 # Up to this many outputs get a backward pass each. The variance of more is estimated from draws.
 MAX_EXACT_OUTPUTS = 32
 NUM_PROBES = 16
-PROBE_STEP = 0.1  # In deviations: short enough to be linear, and long enough for 16-bit floats.
+# In standard deviations at a temperature of 1: short enough to be linear, and long enough for the
+# ten bits of TF32 and of 16-bit floats. A step that shrank with the temperature would be rounded.
+PROBE_STEP = 0.1
 MAX_JACOBIAN_VALUES = 2**24
 
-# Takes a batch of inputs. Returns each output's parameters, and its variances with a first axis
-# for the candidate posteriors.
-type Moments = Callable[[Any], tuple[list[np.ndarray], list[np.ndarray]]]
+# Takes a batch of inputs. Returns the outputs, and the variances of each with a first axis for the
+# candidate posteriors.
+type Moments = Callable[[Any], tuple[Outputs, list[np.ndarray]]]
 
 
-def slot_with_bias(kernels: Kernels, name: Any) -> Slot:
+def slot_with_bias(kernels: Kernels, name: str) -> Slot:
     """A Laplace fit trains nothing, so it takes the bias of a frozen layer too."""
     slot = kernels.slot(name)
     return dataclasses.replace(slot, bias=slot.layer.bias) if slot.is_plain else slot
 
 
-def _shared(likelihood: Likelihood, squares: np.ndarray) -> np.ndarray:
-    """Turn the variances of centred logits into the mean variance of a difference of two."""
-    if likelihood.family != "categorical":
-        return squares
-    return squares.sum(axis=-1, keepdims=True) * (2 / (likelihood.width - 1))
-
-
-def _centred(likelihood: Likelihood, values: np.ndarray) -> np.ndarray:
-    """Remove what a softmax cannot see."""
-    is_softmax = likelihood.family == "categorical"
-    return values - values.mean(axis=-1, keepdims=True) if is_softmax else values
-
-
-def _deviation(slots: list[Slot], layers: Sequence[Factors], random: Any) -> np.ndarray:
-    return join(
-        part
-        for slot, factors in zip(slots, layers, strict=True)
-        for part in factors.deviation(random, slot.fan_in, slot.shape[-1], slot.bias is not None)
-    )
+def _offset(
+    slots: list[Slot], layers: Sequence[Factors], random: np.random.RandomState
+) -> np.ndarray:
+    pairs = zip(slots, layers, strict=True)
+    return join(part for slot, factors in pairs for part in factors.offsets(random, slot))
 
 
 class _AtHeads:
-    """The moments of outputs that are linear in their heads, for one product of matrices more."""
+    """The moments of outputs that are linear in their heads, for one product of matrices more.
+
+    It is on the host, since TF32 would leak the inputs into directions that no data has bounded.
+    """
 
     def __init__(self, taps: Taps, candidates: list[list[Factors]], heads: dict[int, int]) -> None:
         self._taps, self._heads, self._layers = taps, heads, candidates[0]
         self._count = len(candidates)
         self._mixers = {
-            index: np.stack([self._mixer(index, layers[place]) for layers in candidates])
-            for index, place in heads.items()
+            index: np.stack([self._mixer(index, layers[head]) for layers in candidates])
+            for index, head in heads.items()
         }
 
     def _mixer(self, index: int, factors: Factors) -> np.ndarray:
         """The matrix that maps the squares of rotated inputs to the output's variance."""
         likelihood = self._taps.network.likelihoods[index]
-        assert likelihood.output.tail is not None
-        gains = (likelihood.output.tail.gain**2).astype("float32")
-        if likelihood.family != "categorical":  # Its outputs' basis is the identity.
+        gains = (gain_of(likelihood) ** 2).astype("float32")
+        if not likelihood.family.is_coupled:  # Its outputs' basis is the identity.
             return factors.variances * gains
         unit = np.full((1, likelihood.width), likelihood.width**-0.5, "float32")
         visible = np.maximum(1 - rotate(unit, factors.output_basis) ** 2, 0)
         # No data bounds a shift of all the logits, so its rounding error alone would be large.
         visible[visible < 1e-4] = 0
-        return _shared(likelihood, factors.variances * visible) * gains[0]
+        total = np.sum(factors.variances * visible, axis=-1, keepdims=True)
+        return total * (2 / (likelihood.width - 1)) * gains[0]  # As in `shared_variance`.
 
-    def __call__(self, x: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        parameters, inputs = self._taps.forward(x)
-        variances = [np.zeros((self._count, *part.shape[:-1], 1), "float32") for part in parameters]
-        for index, place in self._heads.items():
-            slot = self._taps.slots[place]
-            patches = head_patches(slot, inputs[place][0], parameters[index])
-            rotated = self._layers[place].rotated_inputs(patches, slot.bias is not None)
-            rows = rotated**2 @ self._mixers[index]
-            variances[index] = rows.reshape(self._count, *parameters[index].shape[:-1], -1)
-        return parameters, variances
+    def __call__(self, x: Any) -> tuple[Outputs, list[np.ndarray]]:
+        tapped = self._taps.forward(x)
+        shapes = [(self._count, *part.shape[:-1]) for part in tapped.outputs.parameters]
+        variances = [np.zeros((*shape, 1), "float32") for shape in shapes]
+        for index, head in self._heads.items():
+            factors, has_bias = self._layers[head], self._taps.slots[head].bias is not None
+            patches = self._taps.head_patches(tapped, head, index)
+            rotated = rotate(design(patches, factors.prior_root, has_bias), factors.input_basis)
+            variances[index] = (rotated**2 @ self._mixers[index]).reshape(*shapes[index], -1)
+        return tapped.outputs, variances
+
+
+def _rotated_calls(calls: list[Tensor], basis: Tensor, count: int) -> Tensor:
+    """Rotate the rows of a layer's calls, and join them as `(examples, positions, width)`."""
+    parts = [rotate(ops.reshape(part, (-1, part.shape[-1])), basis, ops) for part in calls]
+    return ops.concatenate([ops.reshape(part, (count, -1, part.shape[1])) for part in parts], 1)
+
+
+def _layer_variance(inputs: Tensor, gradients: Tensor, variances: Tensor) -> Tensor:
+    """One layer's share of one output's variance, `(candidates, examples)`."""
+    if inputs.shape[1] == 1:  # The Jacobian is an outer product, and need not be formed.
+        return ops.sum((ops.square(inputs[:, 0]) @ variances) * ops.square(gradients[:, 0]), -1)
+    step, shares = max(MAX_JACOBIAN_VALUES // math.prod(variances.shape[1:]), 1), []
+    for start in range(0, inputs.shape[0], step):
+        rows = slice(start, start + step)
+        jacobians = ops.einsum("epi,epo->eio", inputs[rows], gradients[rows])
+        shares.append(ops.einsum("cio,eio->ce", variances, ops.square(jacobians)))
+    return ops.concatenate(shares, axis=1)
 
 
 class _ByJacobians:
-    """The moments of a few outputs, from a backward pass for each."""
+    """The moments of a few outputs, from a backward pass for each. All of it is on the device."""
 
     def __init__(self, taps: Taps, candidates: list[list[Factors]]) -> None:
         self._taps, self._layers = taps, candidates[0]
+        self._input_bases = [ops.convert_to_tensor(each.input_basis) for each in self._layers]
+        self._output_bases = [ops.convert_to_tensor(each.output_basis) for each in self._layers]
         self._variances = [
-            np.stack([factors.variances for factors in layer])
+            ops.convert_to_tensor(np.stack([factors.variances for factors in layer]))
             for layer in zip(*candidates, strict=True)
         ]
+        self._rotated_inputs = compiled(self._rotate_inputs)
+        self._variance = compiled(self._sum_layers)
 
-    def _passes(self, x: Any, parameters: list[np.ndarray], index: int) -> Iterator[ByLayer]:
-        shape, likelihood = parameters[index].shape, self._taps.network.likelihoods[index]
-        for unit in np.eye(parameters[index][0].size):
-            directions = [np.zeros_like(part) for part in parameters]
-            directions[index] += _centred(likelihood, unit.reshape(shape[1:]))
-            yield self._taps.backward(x, directions)
+    def _rotate_inputs(self, maps: ByLayer, bases: list[Tensor], examples: Tensor) -> list[Tensor]:
+        rotated = []
+        for index, slot in enumerate(self._taps.slots):
+            root, has_bias = self._layers[index].prior_root, slot.bias is not None
+            patches = [device_patches(slot.layer, part) for part in maps[index]]
+            rows = [design(part, root, has_bias, ops) for part in patches]
+            rotated.append(_rotated_calls(rows, bases[index], examples.shape[0]))
+        return rotated
 
-    def _rotated_inputs(self, place: int, calls: list[np.ndarray], count: int) -> np.ndarray:
-        slot = self._taps.slots[place]
-        parts = [patches_of(slot.layer, maps) for maps in calls]
-        parts = [self._layers[place].rotated_inputs(part, slot.bias is not None) for part in parts]
-        return np.hstack([part.reshape(count, -1, part.shape[1]) for part in parts])
+    def _sum_layers(
+        self, inputs: list[Tensor], gradients: ByLayer, bases: list[Tensor], variances: list[Tensor]
+    ) -> Tensor:
+        count = inputs[0].shape[0]
+        rotated = [_rotated_calls(*pair, count) for pair in zip(gradients, bases, strict=True)]
+        return sum(map(_layer_variance, inputs, rotated, variances))
 
-    def _variance(self, place: int, inputs: np.ndarray, calls: list[np.ndarray]) -> np.ndarray:
-        """One layer's share of one output's variance, `(candidates, examples)`."""
-        basis, variances = self._layers[place].output_basis, self._variances[place]
-        parts = [rotate(part.reshape(-1, part.shape[-1]), basis) for part in calls]
-        gradients = np.hstack([part.reshape(len(inputs), -1, part.shape[1]) for part in parts])
-        if inputs.shape[1] == 1:  # The Jacobian is an outer product, and need not be formed.
-            return np.sum((inputs[:, 0] ** 2 @ variances) * gradients[:, 0] ** 2, axis=-1)
-        step, shares = max(MAX_JACOBIAN_VALUES // variances[0].size, 1), []
-        for start in range(0, len(inputs), step):
-            rows = slice(start, start + step)
-            jacobians = inputs[rows].swapaxes(1, 2) @ gradients[rows]
-            shares.append(np.tensordot(variances, jacobians**2, ((1, 2), (1, 2))))
-        return np.hstack(shares)
-
-    def __call__(self, x: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        parameters, inputs = self._taps.forward(x)
-        count, places = len(parameters[0]), range(len(inputs))
-        rotated = [self._rotated_inputs(place, inputs[place], count) for place in places]
+    def __call__(self, x: Any) -> tuple[Outputs, list[np.ndarray]]:
+        inputs, outputs, maps = self._taps.forward(x)
+        rotated = self._rotated_inputs(maps, self._input_bases, tree.flatten(inputs.x)[0])
         variances = []
-        for index, likelihood in enumerate(self._taps.network.likelihoods):
-            columns = [
-                sum(self._variance(place, rotated[place], gradients[place]) for place in places)
-                for gradients in self._passes(x, parameters, index)
-            ]
-            squares = np.stack(columns, axis=-1).reshape(-1, *parameters[index].shape)
-            variances.append(_shared(likelihood, squares))
-        return parameters, variances
+        for likelihood in self._taps.network.likelihoods:
+            shape, columns = outputs.parameters[likelihood.index].shape, []
+            for unit in np.eye(math.prod(shape[1:])):
+                directions = [np.zeros_like(part) for part in outputs.parameters]
+                directions[likelihood.index] += likelihood.family.centred(unit.reshape(shape[1:]))
+                gradients = self._taps.backward(inputs, directions)
+                column = self._variance(rotated, gradients, self._output_bases, self._variances)
+                columns.append(to_numpy(column)[:, : inputs.count])
+            squares = np.stack(columns, axis=-1).reshape(-1, *shape)
+            variances.append(likelihood.family.shared_variance(squares))
+        return outputs, variances
 
 
 class _ByDifferences:
@@ -146,25 +152,26 @@ class _ByDifferences:
 
     def __init__(self, taps: Taps, candidates: list[list[Factors]]) -> None:
         self._network = network = taps.network
+        self._step = PROBE_STEP / math.sqrt(candidates[0][0].temperature)
         self._probes = []
         for layers in candidates:
             random = np.random.RandomState(0)
-            steps = (PROBE_STEP * _deviation(taps.slots, layers, random) for _ in range(NUM_PROBES))
-            self._probes.append(
-                [network.with_inferred(network.split(network.flat + s)) for s in steps]
-            )
+            steps = (self._step * _offset(taps.slots, layers, random) for _ in range(NUM_PROBES))
+            points = (network.split(network.flat + step) for step in steps)
+            self._probes.append([network.with_inferred(point) for point in points])
 
-    def __call__(self, x: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        network = self._network
-        parameters = network.forward(network.tensors, x)
-        squares = [np.zeros((len(self._probes), *part.shape), "float32") for part in parameters]
+    def __call__(self, x: Any) -> tuple[Outputs, list[np.ndarray]]:
+        network, inputs = self._network, self._network.padded(x)
+        families = [likelihood.family for likelihood in network.likelihoods]
+        outputs = network.forward(inputs)
+        squares = [np.zeros((len(self._probes), *p.shape), "float32") for p in outputs.parameters]
         for candidate, probes in enumerate(self._probes):
-            for tensors in probes:
-                for index, moved in enumerate(network.forward(tensors, x)):
-                    slope = (moved - parameters[index]) / PROBE_STEP
-                    squares[index][candidate] += _centred(network.likelihoods[index], slope) ** 2
-        pairs = zip(network.likelihoods, squares, strict=True)
-        return parameters, [_shared(likelihood, total / NUM_PROBES) for likelihood, total in pairs]
+            for weights in probes:
+                for index, moved in enumerate(network.forward(inputs, weights).parameters):
+                    derivative = (moved - outputs.parameters[index]) / self._step
+                    squares[index][candidate] += families[index].centred(derivative) ** 2
+        pairs = zip(families, squares, strict=True)
+        return outputs, [family.shared_variance(total / NUM_PROBES) for family, total in pairs]
 
 
 def moments_of(
@@ -173,8 +180,8 @@ def moments_of(
     """Return the quickest way to the moments. Candidates differ only in their two scalars."""
     if heads is not None:
         return _AtHeads(taps, candidates, heads)
-    size = sum(np.prod(likelihood.output.shape) for likelihood in taps.network.likelihoods)
-    return (_ByJacobians if size <= MAX_EXACT_OUTPUTS else _ByDifferences)(taps, candidates)
+    is_few = taps.network.output_size <= MAX_EXACT_OUTPUTS
+    return _ByJacobians(taps, candidates) if is_few else _ByDifferences(taps, candidates)
 
 
 def batch_size_of(network: Network, heads: dict[int, int] | None) -> int:
@@ -200,23 +207,24 @@ class Laplace(NormalWeights):
         return Taps(self.network, slots)
 
     @property
-    def _places(self) -> dict[int, int] | None:
-        return None if self.heads is None else {i: place for place, i in enumerate(self.heads)}
+    def _heads(self) -> dict[int, int] | None:
+        return None if self.heads is None else {out: head for head, out in enumerate(self.heads)}
 
     @functools.cached_property
     def _moments(self) -> Moments:
-        return moments_of(self.taps, [self.layers], self._places)
+        return moments_of(self.taps, [self.layers], self._heads)
 
     @property
     @override
     def batch_size(self) -> int:
-        return batch_size_of(self.network, self._places)
+        return batch_size_of(self.network, self._heads)
 
     @override
-    def _deviation(self, random: np.random.RandomState) -> np.ndarray:
-        return _deviation(self.taps.slots, self.layers, random)
+    def _offset(self, random: np.random.RandomState) -> np.ndarray:
+        return _offset(self.taps.slots, self.layers, random)
 
     @override
-    def forecasts(self, x: Any) -> list[Forecast]:
-        parts = zip(self.network.likelihoods, *self._moments(x), strict=True)
-        return [Normal(likelihood, mean, variances[0]) for likelihood, mean, variances in parts]
+    def forecasts(self, x: Any) -> tuple[list[Forecast], list[np.ndarray]]:
+        (parameters, masks), variances = self._moments(x)
+        only = [candidates[0] for candidates in variances]
+        return list(map(Normal, self.network.likelihoods, parameters, only)), masks

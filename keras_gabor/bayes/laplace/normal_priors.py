@@ -17,7 +17,7 @@ from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 NUM_VALUES = 2**21
 MIN_DRAWS, MAX_DRAWS = 8, 2048
 MAX_JOINT_WEIGHTS = 1024  # A Gabor filter up to this size gets one covariance over all its weights.
-MAX_DEVIATIONS = 100  # Draws are clipped here, since a heavy tail may have no variance.
+MAX_REACH = 100  # Draws are clipped at this many spreads, since a tail may have no variance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +38,15 @@ class NormalPrior:
         return float(np.sum(whitened**2))
 
 
-def _white(mean: np.ndarray | float, deviation: float) -> NormalPrior:
-    return NormalPrior(mean, np.full((1, 1), deviation, "float32"))
+def _white(mean: np.ndarray | float, stddev: float) -> NormalPrior:
+    return NormalPrior(mean, np.full((1, 1), stddev, "float32"))
 
 
 def _mean_of(draws: np.ndarray) -> np.ndarray | float:
     """Each weight's mean or, if those differ no more than by chance, the mean of all."""
     means = draws.mean(axis=0)
-    chance = draws.var(axis=0, ddof=1).mean() / len(draws)
-    return means if means.var() > 2 * chance else float(means.mean())
+    sampling_variance = draws.var(axis=0, ddof=1).mean() / len(draws)
+    return means if means.var() > 2 * sampling_variance else float(means.mean())
 
 
 def _from_draws(prior: Prior, shape: Shape) -> NormalPrior:
@@ -55,7 +55,7 @@ def _from_draws(prior: Prior, shape: Shape) -> NormalPrior:
     draws = np.stack([prior.draw(shape, random, np) for _ in range(count)])
     draws = draws.reshape(count, -1, shape[-1])
     centre = np.median(draws, axis=0)
-    reach = MAX_DEVIATIONS * np.quantile(np.abs(draws - centre), 0.9)
+    reach = MAX_REACH * np.quantile(np.abs(draws - centre), 0.9)
     draws = np.clip(draws, centre - reach, centre + reach)
     mean, fan_in = _mean_of(draws), draws.shape[1]
     is_joint = isinstance(prior, GaborPrior) and fan_in <= MAX_JOINT_WEIGHTS

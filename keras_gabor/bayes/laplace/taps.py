@@ -1,42 +1,35 @@
-"""Reading the inputs of some layers, and the gradients at their outputs."""
+"""Reading the inputs of some layers, and the gradients at their responses."""
 
-import importlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import scipy
 from keras import ops
 
-from keras_gabor.backend import Tensor, dtype_of, widen
-from keras_gabor.bayes.laplace.kronecker import patches_of
-from keras_gabor.bayes.likelihoods import Likelihood
-from keras_gabor.bayes.network import Compiled, Network
-from keras_gabor.network.hooks import channels_last, linear_call
+from keras_gabor.backend import Tensor, dtype_of, pullback, widen
+from keras_gabor.bayes.network import Network, Outputs, Padded
+from keras_gabor.likelihoods.likelihood import Likelihood
+from keras_gabor.network.hooks import channels_last
+from keras_gabor.network.patches import Patches
 from keras_gabor.network.slots import Slot
+from keras_gabor.network.weights import Weights
 
-# For each layer, an array for each of its calls, with channels last.
-type ByLayer = list[list[np.ndarray]]
+# For each layer, a tensor for each of its calls, with channels last. They stay on the device.
+type ByLayer = list[list[Tensor]]
 
 TOLERANCE = 0.05  # As a share of the outputs' range. Loose enough for bfloat16.
 MAX_LOGIT = 10.0  # A larger one cannot be read back from a probability in 32 bits.
 
 
-def _gradients(function: Callable[[Any], Tensor], points: list[Tensor]) -> list[Tensor]:
-    """Differentiate a scalar function of a list of tensors, which Keras leaves to its back end."""
-    name = keras.backend.backend()
-    module = importlib.import_module(name)
-    if name == "jax":
-        return module.grad(function)(points)
-    if name == "torch":
-        with module.enable_grad():
-            points = [point.requires_grad_() for point in points]
-            return module.autograd.grad(function(points), points, materialize_grads=True)
-    with module.GradientTape() as tape:
-        tape.watch(points)
-        value = function(points)
-    return tape.gradient(value, points, unconnected_gradients="zero")
+class Tapped(NamedTuple):
+    """What a network did with one batch. `maps` holds the layers' inputs."""
+
+    inputs: Padded
+    outputs: Outputs
+    maps: ByLayer
 
 
 class Taps:
@@ -44,106 +37,105 @@ class Taps:
 
     def __init__(self, network: Network, slots: Sequence[Slot]) -> None:
         self.network, self.slots = network, list(slots)
-        self._forward = Compiled(self._watch, network.batch_size)
-        self._backward = Compiled(self._differentiate, network.batch_size)
+        self._layers = [slot.layer for slot in slots]
+        self._forward = network.compiled(self._watch)
+        self._backward = network.compiled(self._differentiate)
 
-    def forward(self, x: Any) -> tuple[list[np.ndarray], ByLayer]:
-        """Return each output's parameters, and the layers' inputs."""
-        parameters, inputs = self._forward(self.network.tensors, x)
-        return parameters, inputs
+    def forward(self, x: Any) -> Tapped:
+        inputs = self.network.padded(x)
+        outputs, maps = self._forward(self.network.weights, inputs.x)
+        return Tapped(inputs, Outputs(*map(inputs.to_host, outputs)), maps)
 
-    def backward(self, x: Any, directions: list[np.ndarray]) -> ByLayer:
-        """Return the gradients of `sum(parameters * directions)`, before the activations."""
-        return self._backward(self.network.tensors, x, directions)
+    def backward(self, inputs: Padded, directions: list[np.ndarray]) -> ByLayer:
+        """Return the gradients of `sum(parameters * directions)`. Those of padding are zero."""
+        rows = np.hstack([part.reshape(inputs.count, -1) for part in directions], dtype="float32")
+        rows = np.pad(rows, [(0, inputs.size - inputs.count), (0, 0)])
+        return self._backward(self.network.weights, inputs.x, ops.convert_to_tensor(rows))
 
-    def _run(self, tensors: Any, x: Any, visit: Callable[[int, Tensor, Tensor], Tensor]) -> Any:
-        """`visit` takes a layer's place, its input and its output, and returns the output."""
-        places = {id(slot.layer): place for place, slot in enumerate(self.slots)}
+    def _watch(self, weights: Weights, x: Tensor) -> tuple[Outputs, ByLayer]:
+        outputs, result = self.network.run(weights, x, watch=self._layers)
+        return outputs, [
+            [widen(channels_last(layer, call.inputs)) for call in result.calls[layer]]
+            for layer in self._layers
+        ]
 
-        def hook(layer: Any, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
-            output = linear_call(layer, call, inputs, **kwargs)
-            return layer.activation(visit(places[id(layer)], inputs, output))
+    def _differentiate(self, weights: Weights, x: Tensor, directions: Tensor) -> ByLayer:
+        """The gradient at a response is that of a shift which is added to it."""
+        calls = self.network.run(weights, x, watch=self._layers)[1].calls
+        owners = [layer for layer in self._layers for _ in calls[layer]]
+        responses = [call.response for layer in self._layers for call in calls[layer]]
 
-        return self.network.parameters(tensors, x, [(slot.layer, hook) for slot in self.slots])
+        def by_layer(tensors: list[Tensor]) -> dict[keras.Layer, list[Tensor]]:
+            pairs = list(zip(owners, tensors, strict=True))
+            return {layer: [t for owner, t in pairs if owner is layer] for layer in self._layers}
 
-    def _watch(self, tensors: Any, x: Any) -> Any:
-        found: list[list[Tensor]] = [[] for _ in self.slots]
+        def shifted_outputs(shifts: list[Tensor]) -> Tensor:
+            remaining = by_layer(shifts)
 
-        def keep(place: int, inputs: Tensor, output: Tensor) -> Tensor:
-            found[place].append(widen(channels_last(self.slots[place].layer, inputs)))
-            return output
+            def shift(layer: keras.Layer, response: Tensor) -> Tensor:
+                if layer not in remaining:  # A head, which is watched for its logits.
+                    return response
+                return response + ops.cast(remaining[layer].pop(0), dtype_of(response))
 
-        return [self._run(tensors, x, keep), found]
+            outputs, _ = self.network.run(weights, x, watch=self._layers, edit=shift)
+            rows = [ops.reshape(part, (directions.shape[0], -1)) for part in outputs.parameters]
+            return ops.cast(ops.concatenate(rows, axis=1), "float32")
 
-    def _differentiate(self, tensors: Any, x: Any, directions: list[Tensor]) -> Any:
-        places, zeros = [], []
+        zeros = [ops.zeros_like(response, "float32") for response in responses]
+        gradients = by_layer(pullback(shifted_outputs, zeros)(directions))
+        return [[channels_last(layer, part) for part in gradients[layer]] for layer in self._layers]
 
-        def note_shape(place: int, inputs: Tensor, output: Tensor) -> Tensor:
-            places.append(place)
-            zeros.append(ops.zeros(output.shape, "float32"))
-            return output
+    def head_patches(self, tapped: Tapped, layer_index: int, output_index: int) -> np.ndarray:
+        """Return what a head multiplies by its kernel, with a row for each row of its output."""
+        (maps,) = tapped.inputs.to_host(tapped.maps[layer_index])
+        if maps.ndim == 2:
+            return maps
+        patches = Patches(self._layers[layer_index], maps)
+        is_pooled = math.prod(tapped.outputs.parameters[output_index].shape[:-1]) == len(maps)
+        return patches.pooled() if is_pooled else patches.take(np.arange(len(patches)))
 
-        def projection(shifts: list[Tensor]) -> Tensor:
-            remaining = iter(shifts)
+    def linear_heads(self, x: Any) -> dict[int, int]:
+        """Map an output's index to its head's among the layers, if it is linear in that head.
 
-            def shift(place: int, inputs: Tensor, output: Tensor) -> Tensor:
-                return output + ops.cast(next(remaining), dtype_of(output))
-
-            pairs = zip(self._run(tensors, x, shift), directions, strict=True)
-            return sum(ops.sum(ops.cast(part, "float32") * direction) for part, direction in pairs)
-
-        self._run(tensors, x, note_shape)
-        found: list[list[Tensor]] = [[] for _ in self.slots]
-        for place, gradient in zip(places, _gradients(projection, zeros), strict=True):
-            found[place].append(channels_last(self.slots[place].layer, gradient))
+        A gain, an offset and average pooling may stand between them. The batch shows if they do.
+        """
+        tapped = self.forward(x)
+        found: dict[int, int] = {}
+        for likelihood in self.network.likelihoods:
+            head = likelihood.output.head
+            if head is None or head.layer not in self._layers:
+                continue
+            index = self._layers.index(head.layer)
+            is_its_own = len(tapped.maps[index]) == 1 and index not in found.values()
+            if is_its_own and self._is_linear(tapped, index, likelihood):
+                found[likelihood.index] = index
         return found
 
+    def _is_linear(self, tapped: Tapped, layer_index: int, likelihood: Likelihood) -> bool:
+        slot, tail = self.slots[layer_index], likelihood.output.tail
+        if tail is None or tail.link == "other" or likelihood.output.norms:
+            return False
+        kernel = self.network.value_of(slot.kernel).reshape(slot.fan_in, -1)
+        bias = 0 if slot.bias is None else self.network.value_of(slot.bias)
+        patches = self.head_patches(tapped, layer_index, likelihood.index)
+        linear = tail.gain * (patches @ kernel + bias) + tail.offset
+        parameters = tapped.outputs.parameters[likelihood.index]
+        if linear.size != parameters.size:
+            return False
+        found = _comparable(likelihood, parameters.reshape(linear.shape))
+        error = np.abs(found - _comparable(likelihood, linear)).max()
+        return bool(error <= TOLERANCE * np.ptp(found))
 
-def head_patches(slot: Slot, maps: np.ndarray, parameters: np.ndarray) -> np.ndarray:
-    """Return a head's patches, pooled if the output has one row for each example."""
-    is_pooled = maps.ndim > 2 and parameters.size == len(maps) * parameters.shape[-1]
-    return patches_of(slot.layer, maps, pooled=is_pooled)
+
+def gain_of(likelihood: Likelihood) -> np.ndarray:
+    """The factor between each channel of a linear head and the output's logits or means."""
+    assert likelihood.output.tail is not None
+    return likelihood.output.tail.gain
 
 
 def _comparable(likelihood: Likelihood, parameters: np.ndarray) -> np.ndarray:
     if likelihood.is_regression:
         return parameters
-    if likelihood.family == "categorical":
+    if likelihood.family.is_coupled:
         parameters = scipy.special.log_softmax(parameters, axis=-1)
     return np.clip(parameters, -MAX_LOGIT, MAX_LOGIT)
-
-
-def _is_linear(
-    network: Network, likelihood: Likelihood, slot: Slot, maps: np.ndarray, parameters: np.ndarray
-) -> bool:
-    tail = likelihood.output.tail
-    assert tail is not None
-    if tail.link == "other" or likelihood.output.norms:
-        return False
-    kernel = network.value_of(slot.kernel).reshape(slot.fan_in, -1)
-    bias = 0 if slot.bias is None else network.value_of(slot.bias)
-    linear = tail.gain * (head_patches(slot, maps, parameters) @ kernel + bias) + tail.offset
-    if linear.size != parameters.size:
-        return False
-    found, expected = (
-        _comparable(likelihood, p) for p in (parameters.reshape(linear.shape), linear)
-    )
-    return bool(np.abs(found - expected).max() <= TOLERANCE * np.ptp(found))
-
-
-def linear_heads(taps: Taps, x: Any) -> dict[int, int]:
-    """Map an output's index to its head's place, if the one is linear in the other.
-
-    A gain, an offset and average pooling may stand between them. A batch `x` shows whether they do.
-    """
-    parameters, inputs = taps.forward(x)
-    places = {slot.name: place for place, slot in enumerate(taps.slots)}
-    found: dict[int, int] = {}
-    for index, likelihood in enumerate(taps.network.likelihoods):
-        place = places.get(getattr(likelihood.output.head, "name", ""))
-        if place is None or len(inputs[place]) != 1 or place in found.values():
-            continue
-        slot, (maps,) = taps.slots[place], inputs[place]
-        if _is_linear(taps.network, likelihood, slot, maps, parameters[index]):
-            found[index] = place
-    return found
