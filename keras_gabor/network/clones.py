@@ -63,7 +63,9 @@ def _config(model: keras.Model) -> dict[str, Any]:
             if names:
                 twin = altered(layer, dict.fromkeys(names))
                 stack.enter_context(replaced(layer, "get_config", twin.get_config))
-        return {**keras.saving.serialize_keras_object(model), "compile_config": None}
+        # Nor may an optimizer or a loss have one.
+        stack.enter_context(replaced(model, "get_compile_config", lambda: None))
+        return keras.saving.serialize_keras_object(model)
 
 
 def _is_penalty(name: str, value: object) -> bool:
