@@ -9,7 +9,8 @@ from keras import layers
 import keras_gabor as kg
 from benchmarks.harness import Harness, table
 from benchmarks.workloads import batch_norm
-from keras_gabor.diagnostics.training import training_loop
+from keras_gabor.diagnostics.runner import train
+from keras_gabor.inputs.batches import Batch
 
 SEEDS = range(3)
 NUM_STEPS, BATCH_SIZE = 400, 32
@@ -49,13 +50,13 @@ def accuracies(head: str, has_batch_norm: bool) -> dict[str, list[list[float]]]:
         optimizer = keras.optimizers.SGD(momentum=0.9) if name == "SGD" else keras.optimizers.Adam()
         model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         optimizer.build(model.trainable_variables)
-        unused, train = [variable.numpy() for variable in optimizer.variables], training_loop(model)
+        unused = [variable.numpy() for variable in optimizer.variables]
 
-        def final(weights: list[np.ndarray], rate: float, seed: int, train: Any = train) -> float:
+        def final(weights: list[np.ndarray], rate: float, seed: int) -> float:
             model.set_weights(weights)
             model.optimizer.learning_rate = rate
-            rows = np.random.default_rng(seed).integers(len(x), size=(NUM_STEPS, BATCH_SIZE))
-            train(keras.ops.array(x[rows]), keras.ops.array(y[rows], "int32"))
+            batches = np.random.default_rng(seed).integers(len(x), size=(NUM_STEPS, BATCH_SIZE))
+            train(model, (Batch(x[rows], y[rows].astype("int32")) for rows in batches))
             return 100 * float(np.mean(model.predict_on_batch(x_test).argmax(axis=1) == y_test))
 
         for rate in rates:

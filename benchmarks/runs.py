@@ -12,14 +12,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.workloads import Workload
-from keras_gabor.diagnostics.training import training_loop
+from keras_gabor.diagnostics.runner import train
+from keras_gabor.inputs.batches import Batch
 
 type Split = tuple[np.ndarray, np.ndarray]
 type Start = Callable[[keras.Model, np.ndarray, np.ndarray, int], Any]
 
 UNLABELLED = 11  # CamVid's label for pixels of no class.
 MAX_SHIFT = 2
-STEPS_PER_CALL = 25
+STEPS_PER_DRAW = 25  # The batches that are augmented together, which fixes the random numbers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +35,11 @@ def load(folder: Path, name: str, num_examples: int | None = None) -> Splits:
     """Read `NAME.npz`, hold out a tenth for validation, and standardize the inputs."""
     with np.load(folder / f"{name}.npz") as file:
         x, y, x_test, y_test = (file[key] for key in ("x_train", "y_train", "x_test", "y_test"))
-    mean, deviation = np.float32(x[::7].mean()), np.float32(x[::7].std())
+    mean, stddev = np.float32(x[::7].mean()), np.float32(x[::7].std())
 
     def prepare(x: np.ndarray, y: np.ndarray) -> Split:
         has_channels = x.ndim == 4 or x.shape[-1] == 1
-        x = (x.astype("float32") - mean) / deviation
+        x = (x.astype("float32") - mean) / stddev
         y = y.ravel() if y.size == len(y) else y
         return x if has_channels else x[..., None], y.astype("int32")
 
@@ -61,19 +62,19 @@ def augment(images: np.ndarray, random: np.random.Generator) -> np.ndarray:
     return shifted
 
 
-def stacks(workload: Workload, train: Split, num_steps: int, seed: int) -> Iterator[Split]:
-    """Yield the batches of a run, several at a time. They depend on the seed alone."""
-    x, y = train
+def batches(workload: Workload, split: Split, num_steps: int, seed: int) -> Iterator[Batch]:
+    """Yield the batches of a run. They depend on the seed alone."""
+    x, y = split
     random = np.random.default_rng(1000 + seed)
     count = num_steps * workload.batch_size
     epochs = [random.permutation(len(x)) for _ in range(count // len(x) + 1)]
-    batches = np.concatenate(epochs)[:count].reshape(num_steps, -1)
-    for first in range(0, num_steps, STEPS_PER_CALL):
-        rows = batches[first : first + STEPS_PER_CALL]
+    order = np.concatenate(epochs)[:count].reshape(num_steps, -1)
+    for first in range(0, num_steps, STEPS_PER_DRAW):
+        rows = order[first : first + STEPS_PER_DRAW]
         inputs = x[rows.ravel()]
         if workload.augment:
             inputs = augment(inputs, random)
-        yield inputs.reshape(*rows.shape, *x.shape[1:]), y[rows]
+        yield from map(Batch, inputs.reshape(*rows.shape, *x.shape[1:]), y[rows])
 
 
 def score(model: keras.Model, split: Split) -> float:
@@ -108,10 +109,7 @@ def run(
     began = time.process_time()
     start(model, *splits.train, seed)
     started = time.process_time()
-    model.optimizer.build(model.trainable_variables)
-    train = training_loop(model)
-    for x, y in stacks(workload, splits.train, num_steps, seed):
-        train(keras.ops.convert_to_tensor(x), keras.ops.convert_to_tensor(y))
+    train(model, batches(workload, splits.train, num_steps, seed))
     trained = time.process_time()
     return {
         "validation": score(model, splits.validation),

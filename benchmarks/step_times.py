@@ -3,15 +3,15 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import layers
 
 import keras_gabor as kg
 from benchmarks.harness import Harness, table
-from keras_gabor.diagnostics.training import training_loop
+from keras_gabor.diagnostics.runner import train
+from keras_gabor.inputs.batches import Batch
 
 # The input's shape, the batch size, and the stem's filters, size and stride.
 CASES = {
@@ -23,24 +23,23 @@ CASES = {
     "3d/small": ((16, 16, 16, 1), 8, 8, 3, 1),
     "3d/large": ((16, 56, 56, 3), 4, 32, 7, 2),
 }
-NUM_ROUNDS = 41
-ROUND_SECONDS = 0.02
+NUM_ROUNDS = 21
+ROUND_SECONDS = 0.25  # Long beside the few milliseconds that a call of `fit` takes.
 
 
-def seconds(function: Callable[[], Any]) -> float:
+def seconds(function: Callable[[], object]) -> float:
     began = time.process_time()
     function()
     return time.process_time() - began
 
 
-def trainer(stem: Any, shape: tuple[int, ...]) -> Callable[..., None]:
+def network(stem: keras.Layer, shape: tuple[int, ...]) -> keras.Model:
     """The stem has only a pool and a head after it, so its cost is not hidden by other layers."""
     pool = getattr(layers, f"MaxPooling{len(shape) - 1}D")()
     body = [stem, layers.ReLU(), pool, layers.Flatten(), layers.Dense(10)]
     model = keras.Sequential([keras.Input(shape), *body])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model.optimizer.build(model.trainable_variables)
-    return training_loop(model)
+    return model
 
 
 def ratios(shape: tuple[int, ...], batch_size: int, *stem: int) -> dict[str, float]:
@@ -51,18 +50,18 @@ def ratios(shape: tuple[int, ...], batch_size: int, *stem: int) -> dict[str, flo
         "penalty": plain(*stem, kernel_regularizer=kg.GaborRegularizer()),
         "layer": getattr(kg, f"Gabor{plain.__name__}")(*stem),
     }
-    trainers = {name: trainer(layer, shape) for name, layer in stems.items()}
+    models = {name: network(layer, shape) for name, layer in stems.items()}
 
-    def rounds(num_steps: int) -> dict[str, Callable[[], None]]:
+    def rounds(num_steps: int) -> dict[str, Callable[[], object]]:
         random = np.random.default_rng(0)
-        x = ops.array(random.standard_normal((num_steps, batch_size, *shape), "float32"))
-        y = ops.array(random.integers(10, size=(num_steps, batch_size)))
-        calls = {name: functools.partial(train, x, y) for name, train in trainers.items()}
+        x = random.standard_normal((num_steps, batch_size, *shape), "float32")
+        batches = list(map(Batch, x, random.integers(10, size=(num_steps, batch_size))))
+        calls = {name: functools.partial(train, model, batches) for name, model in models.items()}
         for call in calls.values():
             call()  # Traces it.
         return calls
 
-    num_steps = max(1, round(ROUND_SECONDS / seconds(rounds(1)["l2"])))
+    num_steps = max(1, round(4 * ROUND_SECONDS / seconds(rounds(4)["l2"])))
     calls = rounds(num_steps)
     times = np.array([[seconds(call) for call in calls.values()] for _ in range(NUM_ROUNDS)])
     _, penalty, layer = np.median(times / times[:, :1], axis=0)

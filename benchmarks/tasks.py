@@ -10,7 +10,8 @@ from scipy import ndimage
 import keras_gabor as kg
 from benchmarks.harness import Harness, Split, summary, table
 from benchmarks.workloads import WORKLOADS
-from keras_gabor.diagnostics.training import training_loop
+from keras_gabor.diagnostics.runner import train
+from keras_gabor.inputs.batches import Batch
 
 SEEDS = range(3)
 NUM_STEPS, BATCH_SIZE, RATE = 800, 64, 3e-3
@@ -54,31 +55,27 @@ TASKS = {
 }
 
 
-def final_loss(heads: Any, train: Any, test: Any, ours: bool, num_steps: int, seed: int) -> float:
+def final_loss(heads: Any, data: Any, test: Any, ours: bool, num_steps: int, seed: int) -> float:
     keras.utils.set_random_seed(seed)
-    x = images = keras.Input(train[0].shape[1:])
+    x = images = keras.Input(data[0].shape[1:])
     for filters in (16, 32, 64):
         x = layers.MaxPooling2D()(layers.Conv2D(filters, 3, padding="same", activation="relu")(x))
     x = layers.Dense(64, activation="relu")(layers.Flatten()(x))
     model = keras.Model(images, [layers.Dense(width)(x) for width, _ in heads])
     model.compile(WORKLOADS["plain"].optimizer(RATE, num_steps), [loss for _, loss in heads])
     if ours:
-        kg.initialize(model, *train, seed=seed)
-    model.evaluate(*keras.tree.map_structure(lambda part: part[:1], test), verbose=0)  # Builds it.
-    model.optimizer.build(model.trainable_variables)
-    loop = training_loop(model)
+        kg.initialize(model, *data, seed=seed)
     batches = np.random.default_rng(seed).integers(NUM_TRAINING, size=(num_steps, BATCH_SIZE))
-    for rows in np.split(batches, 8):
-        loop(*keras.tree.map_structure(lambda part, rows=rows: keras.ops.array(part[rows]), train))
+    train(model, (Batch(*data)[rows] for rows in batches))
     return model.evaluate(*test, batch_size=200, verbose=0, return_dict=True)["loss"]
 
 
 def losses(harness: Harness, name: str) -> list[list[float]]:
     (make, heads), splits = TASKS[name], harness.data("cifar10")
     sizes = (NUM_TRAINING, NUM_TEST)
-    train, test = (make((x[:n] - 0.5, y[:n])) for (x, y), n in zip(splits, sizes, strict=True))
+    data, test = (make((x[:n] - 0.5, y[:n])) for (x, y), n in zip(splits, sizes, strict=True))
     settings = [(False, NUM_STEPS), (True, NUM_STEPS // 2), (True, NUM_STEPS)]
-    return [[final_loss(heads, train, test, *each, seed) for seed in SEEDS] for each in settings]
+    return [[final_loss(heads, data, test, *each, seed) for seed in SEEDS] for each in settings]
 
 
 def main() -> None:
