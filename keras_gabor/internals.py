@@ -91,8 +91,3 @@ def loss_calls(
 def is_spared_decay(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     """Whether `exclude_from_weight_decay` has named a variable. No config says."""
     return optimizer._is_excluded_from_weight_decay(variable)
-
-
-def optimizer_for(chooser: keras.Optimizer, variable: keras.Variable) -> keras.Optimizer:
-    """The optimizer that a `MultiOptimizer` gives a variable."""
-    return chooser._optimizer_map(variable)

@@ -6,6 +6,7 @@ from typing import override
 import numpy as np
 
 from keras_gabor.cli.runs import BATCH_SIZE, Timing
+from keras_gabor.diagnostics.curves import evenly_spaced
 
 BUDGETS = (1, 2, 4)  # The lengths of the baseline's runs, as multiples of the others'.
 MIN_POINTS, MAX_POINTS = 4, 12
@@ -25,7 +26,7 @@ class Budget:
     def marks(self, num_tests: int) -> list[int]:
         """The steps at which a run is scored: fewer, where scoring would outlast training."""
         count = np.clip(self.steps * BATCH_SIZE // num_tests, MIN_POINTS, MAX_POINTS)
-        return np.unique(np.ceil(np.linspace(0, self.steps, count + 1)).astype(int)).tolist()
+        return evenly_spaced(self.steps, int(count)).tolist()
 
     @override
     def __str__(self) -> str:

@@ -7,21 +7,30 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_gabor import diagnostics
 from keras_gabor.cli import models, report, text
-from keras_gabor.cli.budget import BUDGETS, LADDER, Budget, Costs, choose_budget
-from keras_gabor.cli.diagnosis import diagnose
+from keras_gabor.cli.budget import (
+    BUDGETS,
+    LADDER,
+    NUM_DIAGNOSTIC_EXAMPLES,
+    Budget,
+    Costs,
+    choose_budget,
+)
+from keras_gabor.cli.history import History
 from keras_gabor.cli.ranges import InputRange, choose_range
-from keras_gabor.cli.runs import BATCH_SIZE, OWN_INITIALIZERS, Bench
+from keras_gabor.cli.runs import BATCH_SIZE, Bench
 from keras_gabor.cli.text import say
 from keras_gabor.cli.trials import BASELINE, HEAD, OURS, REDRAWN, Starts, run_all
 from keras_gabor.cli.verdict import conclude
 from keras_gabor.data import loading
-from keras_gabor.data.dataset import Dataset, Range
+from keras_gabor.data.dataset import Dataset, Range, listed
+from keras_gabor.diagnostics.curves import OWN_INITIALIZERS
 from keras_gabor.inputs.batches import Data
-from keras_gabor.network.slots import read_kernel
 from keras_gabor.network.structure import Structure
 from keras_gabor.start.initialize import initialize
 from keras_gabor.start.plan import Plan, Priors
+from keras_gabor.start.sampling import ranks_in_group
 
 SAMPLE_NAME = "a sample of Fashion-MNIST (Xiao, Rasul and Vollgraf)"
 SAMPLE_CLASSES = (
@@ -62,18 +71,18 @@ class Comparison:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        model = options.model and models.load_model(options.model)
+        model = options.model and models.load_model(options.model, options.seed)
+        keras.utils.set_random_seed(options.seed)
         self.dataset = dataset = _read_data(options, model)
         text.print_data(str(options.data or SAMPLE_NAME), dataset)
         model, name = (model, str(options.model)) if model else models.default_model(dataset)
         self._inputs = [models.arranged(x, models.input_shape(model)) for x, _ in dataset.splits]
         structure = Structure(model, Data(model, self._inputs[0][:1].astype("float32")).first().x)
         self.labels = models.class_indices(dataset, structure, options.model is not None)
-        history = models.History.of(structure)
         if options.restart:
             initialize(model, priors=OWN_INITIALIZERS, restart=True, seed=options.seed)
-            history = dataclasses.replace(models.History.of(structure), was_initialized=False)
             name += " with its trainable layers drawn again"
+        history = History.settle(structure)
         say()
         text.print_model(name, model, history)
         if structure.num_outputs > len(dataset.class_names):
@@ -86,11 +95,8 @@ class Comparison:
             HEAD: Plan(rest=None, head="default"),
             OURS: "gabor",
         }
-        self._use(
-            choose_range(
-                dataset, self._inputs[0], structure, history.reads_with_trained, options.input_range
-            )
-        )
+        is_trained, asked = not history.first_is_fresh, options.input_range
+        self._use(choose_range(dataset, self._inputs[0], structure, is_trained, asked))
         self._print_range()
 
     def _use(self, input_range: InputRange) -> None:
@@ -152,20 +158,29 @@ class Comparison:
             self._use(dataclasses.replace(max(accuracies, key=accuracies.__getitem__), rivals=()))
             self._print_range()
 
-    def diagnoses(self, num_draws: int) -> dict[str, dict[str, Any]]:
+    def _diagnose(self, priors: Priors, num_draws: int) -> text.Diagnosis:
+        """Return each diagnostic, on a few examples that are taken from the classes in turn."""
+        model, labels = self.bench.model, self.labels[0]
+        in_turn = np.argsort(ranks_in_group(labels), kind="stable")
+        rows = in_turn[: max(NUM_DIAGNOSTIC_EXAMPLES, 2 * len(np.unique(labels)))]
+        x, labels = self.x[rows], labels[rows]
+        shared: dict[str, Any] = {"priors": priors, "seed": self.options.seed, "verbose": False}
+        draws = {**shared, "num_draws": num_draws}
+        few_draws = {**shared, "num_draws": min(num_draws, 20)}
+        return {
+            "entropy": diagnostics.predictive_entropy(model, x, **draws),
+            "cappa": diagnostics.cappa(model, x, labels, **draws),
+            "correlation": diagnostics.activation_correlation(model, x, labels, **draws),
+            "scales": diagnostics.activation_scales(model, x, **few_draws),
+        }
+
+    def diagnoses(self, num_draws: int) -> dict[str, text.Diagnosis]:
         plans = {name: name for name in self.options.plans}
         priors: dict[str, Priors] = {REDRAWN: OWN_INITIALIZERS, **plans, OURS: "gabor"}
         found = {}
         for name in priors:
             try:
-                found[name] = diagnose(
-                    self.bench.model,
-                    self.x,
-                    self.labels[0],
-                    priors[name],
-                    num_draws,
-                    self.options.seed,
-                )
+                found[name] = self._diagnose(priors[name], num_draws)
             except ValueError as error:  # The runs are done, and their verdict stands without it.
                 say(f"There are no diagnostics for {name}: {error}")
         return found
@@ -175,15 +190,13 @@ class Comparison:
         stem, kernels = self.bench.structure.called[0], {}
         for name, priors in self.starts.items():
             if stem.num_pixels > 1 and name != HEAD:
-                self.bench.restore(self.bench.start(priors, 0)[0])
-                kernels[name] = read_kernel(stem.layer).copy()
-                self.bench.restore()
+                start, _ = self.bench.start(priors, 0)
+                kernels[name] = start.kernel(stem).reshape(stem.shape)
         return kernels
 
 
 def compare(options: Options) -> None:
     report.check_folder(options.out)
-    keras.utils.set_random_seed(options.seed)
     comparison = Comparison(options)
     bench, test_labels = comparison.bench, comparison.labels[1]
     # First, so that it pays every cost of a user's one call, and refuses what it must at once.
@@ -196,14 +209,21 @@ def compare(options: Options) -> None:
         text.print_diagnostics(diagnoses)
     say()
     text.print_results(results)
-    restart = "" if bench.history.fresh else ", restart=True"
+    history = bench.history
+    restart = ", restart=True" if options.restart or history.needs_restart else ""
     call = f"keras_gabor.initialize(model, x_train, y_train{restart})"
     rival = "the model from scratch" if options.restart else "the model as given"
     outcomes = results.outcomes
     word, sentence = conclude(outcomes[BASELINE], outcomes[OURS], test_labels, call, rival)
+    if history.presumed and not restart:
+        sentence += (
+            " Make that call in the program that builds the model: after loading the file, it "
+            f"would keep {listed(history.presumed)}."
+        )
     content = {
         "verdict": word,
         "sentence": sentence,
+        "call": call,
         "settings": {**vars(budget), "seed": options.seed},
         "classes": text.class_counts(comparison.dataset),
         "input_range": list(comparison.input_range.target),

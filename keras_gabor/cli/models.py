@@ -1,19 +1,18 @@
 """The model under test, and the data in the form that it takes."""
 
-import dataclasses
 import math
 import warnings
 from pathlib import Path
-from typing import Any, Self
 
 import keras
 import numpy as np
 
-from keras_gabor.backend import Shape
+from keras_gabor.backend import Shape, as_tensors
 from keras_gabor.cli.waveforms import waveform_cnn
 from keras_gabor.data.dataset import Dataset, Split
 from keras_gabor.data.networks import paper_cnn
-from keras_gabor.network.freshness import State, layer_states
+from keras_gabor.inputs.batches import Batch
+from keras_gabor.likelihoods.objective import Objective
 from keras_gabor.network.slots import check_built
 from keras_gabor.network.structure import Structure
 
@@ -27,10 +26,13 @@ def _root_cause(error: BaseException) -> str:
     return " ".join(str(error).split())[:MAX_REASON_LENGTH]
 
 
-def load_model(path: Path) -> keras.Model:
+def load_model(path: Path, seed: int) -> keras.Model:
     path = path.expanduser()
     if not path.is_file() or path.suffix != ".keras":
         raise FileNotFoundError(f"Expected a .keras file. Received: {path}")
+    # With the seed that built the model, a few layers could get their first draw again, and the
+    # others would then look trained beside them. So take one that no user would choose.
+    keras.utils.set_random_seed(int(np.random.default_rng(seed).integers(2**31)))
     try:
         with warnings.catch_warnings():
             # Every run gets a new optimizer, so the saved one's state does not matter.
@@ -93,46 +95,21 @@ def class_indices(dataset: Dataset, structure: Structure, keep_numbers: bool) ->
 
 
 def as_targets(labels: np.ndarray, structure: Structure) -> np.ndarray:
-    """Return labels in the form that the model's loss takes."""
-    loss, width = getattr(structure.model, "loss", None), structure.num_outputs
+    """Return labels as class indices if the model's loss takes those, and else as one-hot rows."""
+    width = structure.num_outputs
     if width == 1:
         return labels[:, None].astype("float32")
-    losses = map(keras.losses.get, keras.tree.flatten(loss)) if loss is not None else ()
-    names = [getattr(getattr(one, "fn", one), "__name__", "") for one in losses]
-    if all("sparse" in name for name in names):
-        return labels
-    return (labels[:, None] == np.arange(width)).astype("float32")
-
-
-@dataclasses.dataclass(frozen=True)
-class History:
-    """What has been done to a model's Dense and convolution layers.
-
-    Attributes:
-        trained: The names of those that hold trained weights.
-        fresh: The names of those that train and hold nothing learned.
-        was_initialized: Whether `initialize` has set any of them.
-        reads_with_trained: Whether the first one is trained, so that it expects one input range.
-    """
-
-    trained: list[str]
-    fresh: list[str]
-    was_initialized: bool
-    reads_with_trained: bool
-
-    @classmethod
-    def of(cls, structure: Structure) -> Self:
-        by_layer = layer_states(structure)
-        states: dict[Any, State] = {slot: by_layer[id(slot.owner)] for slot in structure.called}
-        if not any(slot.trainable for slot in states):
-            raise ValueError("The model has no Dense or convolution layer that trains.")
-        is_trained = {slot: state is State.TRAINED for slot, state in states.items()}
-        return cls(
-            [slot.name for slot in states if is_trained[slot]],
-            [slot.name for slot in states if slot.trainable and not is_trained[slot]],
-            State.SET in states.values(),
-            is_trained[structure.called[0]],
-        )
+    # Keras deals out the losses by the targets alone, so anything will do for the inputs.
+    terms = Objective.of(structure).terms(Batch(labels, labels))
+    indices = np.arange(width + 1) % width  # One more than a row's length, so nothing broadcasts.
+    probabilities = np.full((width + 1, width), 1 / width)
+    try:
+        for term in terms.values():
+            if term.loss is not None:
+                term.loss(*as_tensors([indices, probabilities]))
+    except Exception:  # A loss may refuse them in any way.
+        return (labels[:, None] == np.arange(width)).astype("float32")
+    return labels
 
 
 def count_repeats(train: Split, test: Split) -> int:

@@ -1,22 +1,20 @@
 """The range of values that a model should get. A model file does not say, so we ask the model."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, override
+from typing import override
 
-import keras
 import numpy as np
 
-from keras_gabor.backend import Tensor, to_numpy
+from keras_gabor.backend import as_tensors, eager, to_numpy
 from keras_gabor.data.dataset import Dataset, Range
-from keras_gabor.inputs.batches import Batch, Data, as_tensors
-from keras_gabor.network.hooks import run
+from keras_gabor.inputs.batches import Batch, Data
+from keras_gabor.network.forward import forward
 from keras_gabor.network.structure import Structure
 
-PIXEL_RANGES = [(0, 1), (0, 255), (-1, 1)]
+PIXEL_RANGES: list[Range] = [(0, 1), (0, 255), (-1, 1)]
 # About what the "torch" and "caffe" modes of Keras's `preprocess_input` make of black and white.
 IMAGENET_RANGES = [(-2.0, 2.4), (-115, 140)]
-SOUND_RANGES = [(-1, 1), (-(2**15), 2**15)]
+SOUND_RANGES: list[Range] = [(-1, 1), (-(2**15), 2**15)]
 NUM_PROBES = 16
 USUAL_SPREAD = 0.5  # Between that of pixels from 0 to 1, and that of standardized ones.
 MIN_EVIDENCE = 1.5  # In units of misfit. A model that gets its pixels divided twice shows over 5.
@@ -50,16 +48,10 @@ class InputRange:
 
 def _preprocessed(structure: Structure, x: np.ndarray) -> np.ndarray:
     """Return what the model's first kernel gets, after any layers and operations before it."""
-    seen = []
-
-    def record(layer: Any, call: Callable[..., Any], inputs: Tensor, *rest: Any, **kw: Any) -> Any:
-        seen.append(inputs)
-        return call(inputs, *rest, **kw)
-
-    prepared = Data(structure.model, x).prepare(Batch(x)).x
-    with keras.StatelessScope():
-        run(structure.model, as_tensors(prepared), [(structure.called[0].caller, record)])
-    return to_numpy(seen[0])
+    first = structure.called[0].caller
+    inputs = as_tensors(Data(structure.model, x).prepare(Batch(x)).x)
+    result = eager(forward)(structure.model, inputs, watch=[first], stop_at=first)
+    return to_numpy(result.calls[first][0].inputs)
 
 
 def _has_preprocessing(structure: Structure, x: np.ndarray) -> bool:
@@ -94,7 +86,7 @@ def choose_range(
             return InputRange(source, source, "as they are stored")
         target = (source[0] / peak, source[1] / peak)
         return InputRange(source, target, "by assumption, as the stored values are large")
-    usual: list[Any] = PIXEL_RANGES if dataset.is_images else SOUND_RANGES
+    usual = PIXEL_RANGES if dataset.is_images else SOUND_RANGES
     targets = list(dict.fromkeys([*usual, dataset.stored_range or source]))
     if has_preprocessing:
         misfits = [
@@ -103,6 +95,6 @@ def choose_range(
         best = int(np.argmin(misfits)) if misfits[0] - min(misfits) > MIN_EVIDENCE else 0
         return InputRange(source, targets[best], "which suits the model's own preprocessing")
     if is_trained:
-        rivals = (*targets, *IMAGENET_RANGES * dataset.is_images)
+        rivals = (*targets, *IMAGENET_RANGES) if dataset.is_images else tuple(targets)
         return InputRange(source, targets[0], "on which the model as given trains best", rivals)
     return InputRange(source, targets[0], "by assumption, as the model does no scaling of its own")

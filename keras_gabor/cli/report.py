@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_gabor import plot
+from keras_gabor.cli.text import Diagnosis
 from keras_gabor.cli.trials import Results
 from keras_gabor.data.reports import FIGURES, RESULTS, SIGNATURE, is_ours
 from keras_gabor.diagnostics.results import plain
@@ -30,7 +31,7 @@ def check_folder(out: Path) -> None:
 
 
 def draw_figures(
-    results: Results, diagnoses: dict[str, dict[str, Any]], kernels: dict[str, np.ndarray]
+    results: Results, diagnoses: dict[str, Diagnosis], kernels: dict[str, np.ndarray]
 ) -> dict[str, plot.Figure]:
     def each(key: str) -> dict[str, Any]:
         return {name: found[key] for name, found in diagnoses.items()}

@@ -1,7 +1,6 @@
 """Training one model from several starts, on the same batches."""
 
 import dataclasses
-import itertools
 import time
 from collections.abc import Iterator
 from typing import Any, Self
@@ -10,22 +9,26 @@ import keras
 import numpy as np
 from keras.optimizers import schedules
 
-from keras_gabor.cli.models import History
+from keras_gabor.backend import Tensor
+from keras_gabor.cli.history import History
 from keras_gabor.data.dataset import Split
-from keras_gabor.diagnostics.curves import Trainer
+from keras_gabor.diagnostics.curves import OWN_INITIALIZERS
 from keras_gabor.diagnostics.draws import read_examples
-from keras_gabor.diagnostics.tapes import shuffled_batches
-from keras_gabor.inputs.batches import Batch, Data
+from keras_gabor.diagnostics.runner import Runner
+from keras_gabor.inputs.batches import Data
+from keras_gabor.inputs.replay import Replay
+from keras_gabor.internals import chosen_optimizer
 from keras_gabor.network.structure import Structure
-from keras_gabor.start.initialize import initialize
-from keras_gabor.start.plan import Plan, Priors
+from keras_gabor.start.draft import Draft
+from keras_gabor.start.drafting import make_draft
+from keras_gabor.start.plan import Priors
 
 BATCH_SIZE = 64
 MAX_PARTS = 20  # The test split is scored in parts, whose spread shows its sampling error.
-OWN_INITIALIZERS = Plan(rest=None)
-type Weights = list[np.ndarray]
+NUM_TIMED_STEPS = 10
 
 
+@keras.saving.register_keras_serializable("keras_gabor")
 class Stretched(schedules.LearningRateSchedule):
     """A learning rate schedule that runs at another speed."""
 
@@ -33,7 +36,7 @@ class Stretched(schedules.LearningRateSchedule):
         self._config, self._speed = schedule, speed
         self._schedule = schedules.deserialize(schedule)
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Tensor) -> Tensor:
         return self._schedule(keras.ops.cast(step, "float32") * self._speed)
 
     def get_config(self) -> dict[str, Any]:
@@ -45,7 +48,18 @@ class Stretched(schedules.LearningRateSchedule):
         return cls(dict(config["schedule"]), config["speed"])
 
 
-def _schedule_length(schedule: Any, default: int) -> int:
+def _schedules(model: keras.Model) -> dict[keras.Optimizer, dict[str, Any]]:
+    """The config of each optimizer's learning rate schedule, where it has one."""
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if optimizer is None:
+        return {}
+    optimizers = {chosen_optimizer(optimizer, weight) for weight in model.trainable_weights}
+    rates = {each: each.get_config()["learning_rate"] for each in optimizers}
+    return {each: rate for each, rate in rates.items() if isinstance(rate, dict)}
+
+
+def _schedule_length(schedule: schedules.LearningRateSchedule, default: int) -> int:
     """The steps in which a schedule comes to its end, or `default` if it has none."""
     if isinstance(schedule, schedules.CosineDecay):
         return schedule.decay_steps + (schedule.warmup_steps if schedule.warmup_target else 0)
@@ -61,22 +75,17 @@ class Timing:
 
 
 class Bench:
-    """A model and its data. The model keeps the weights that it was given with."""
+    """A model and its data. Only copies of the model are trained."""
 
     def __init__(self, structure: Structure, history: History, seed: int) -> None:
         self.structure, self.model, self.history = structure, structure.model, history
+        self.has_schedule = bool(_schedules(self.model))
         self._seed = seed
-        self._given = self._weights()
-        optimizer = getattr(self.model, "optimizer", None)
-        self._optimizer: Any = getattr(optimizer, "inner_optimizer", optimizer)
-        rate = self._optimizer and self._optimizer.get_config()["learning_rate"]
-        self._schedule = rate if isinstance(rate, dict) else None
-        self._trainers: dict[float, Trainer] = {}
-        self.step_seconds: list[float] = []
+        self._runners: dict[int, Runner] = {}
 
     def use(self, train: Split, test: Split) -> None:
         """Set the data of the runs to come."""
-        self._train, self._data = train, Data(self.model, *train)
+        self._replay = Replay(Data(self.model, *train))
         examples = read_examples(Data(self.model, *test))
         order = np.random.default_rng(0).permutation(len(examples))
         parts = np.array_split(order, min(MAX_PARTS, len(order)))
@@ -84,76 +93,59 @@ class Bench:
         self.part_sizes = np.array([len(rows) for rows in parts])
 
     @property
-    def has_schedule(self) -> bool:
-        return self._schedule is not None
+    def step_seconds(self) -> list[float]:
+        return [seconds for runner in self._runners.values() for seconds in runner.step_seconds]
 
-    def _weights(self) -> Weights:
-        return [np.array(variable.numpy()) for variable in self.model.variables]
+    def start(self, priors: Priors | None, run: int) -> tuple[Draft, float]:
+        """Return a run's start, and the seconds that it took to fit it to the data.
 
-    def restore(self, weights: Weights | None = None) -> None:
-        for variable, value in zip(self.model.variables, weights or self._given, strict=True):
-            variable.assign(value.copy())
-
-    def start(self, priors: Priors | None, run: int) -> tuple[Weights, float]:
-        """Return a run's first weights, and the seconds that `initialize` took to set them.
-
-        With None, they are the model's own: as given in the first run, and with its fresh layers
+        With None, it is the model's own: as given in the first run, and with its fresh layers
         drawn again in the others, so that one lucky draw does not decide.
         """
-        is_first = run == 0 and not self.history.was_initialized
-        if priors is None and (is_first or not self.history.fresh):
-            return self._given, 0.0
-        needs_data = priors not in (None, OWN_INITIALIZERS)
+        random = np.random.default_rng([self._seed, run, 0])
+        restart = not self.history.fresh
+        if priors is None and (run == 0 or restart):
+            return Draft(self.structure, random), 0.0
+        if priors is None or priors == OWN_INITIALIZERS:
+            return make_draft(self.structure, None, OWN_INITIALIZERS, random, restart=restart), 0.0
         began = time.perf_counter()
-        initialize(
-            self.model,
-            *(self._train if needs_data else ()),
-            priors=priors or OWN_INITIALIZERS,
-            restart=not self.history.fresh,
-            seed=int(np.random.default_rng([self._seed, run, 0]).integers(2**31)),
-        )
-        seconds = time.perf_counter() - began
-        weights = self._weights()
-        self.restore()
-        return weights, seconds if needs_data else 0.0
+        # A user's one call has to read the model too.
+        structure = self.structure if run else Structure(self.model, self._replay.first.x)
+        draft = make_draft(structure, self._replay.data, priors, random, restart=restart)
+        return draft, time.perf_counter() - began
 
-    def _trainer(self, num_steps: int, budget: int) -> Trainer:
-        """Return a trainer whose schedule, if the model has one, spans the whole run."""
-        speed = 1.0
-        if self._schedule is not None:
-            length = _schedule_length(schedules.deserialize(self._schedule), num_steps)
-            speed = length / (budget * num_steps)
-            self._optimizer.learning_rate = Stretched(self._schedule, speed)
-        if speed not in self._trainers:
-            with keras.saving.custom_object_scope({"Stretched": Stretched}):
-                self._trainers[speed] = Trainer(self.structure, self._data.first())
-        return self._trainers[speed]
-
-    def _scores(self, trainer: Trainer) -> np.ndarray:
-        return np.array([trainer.scores(part)[0].value for part in self._parts])
+    def runner(self, num_steps: int, budget: int = 1) -> Runner:
+        """Return a runner whose schedule, if the model has one, spans `budget` times the steps."""
+        length = budget * num_steps if self.has_schedule else 0
+        if length not in self._runners:
+            self._runners[length] = runner = Runner(self.structure, self._replay.first)
+            for optimizer, config in _schedules(runner.copy).items():
+                own_length = _schedule_length(schedules.deserialize(config), num_steps)
+                optimizer.learning_rate = Stretched(config, own_length / length)
+        return self._runners[length]
 
     def train(
-        self, weights: Weights, run: int, marks: list[int], num_steps: int, budget: int = 1
-    ) -> Iterator[np.ndarray]:
+        self, start: Draft, run: int, marks: list[int], num_steps: int, budget: int = 1
+    ) -> Iterator[list[float]]:
         """Yield the accuracy on each part of the test split, after each number of steps in `marks`.
 
         The run is to last `budget` times `num_steps`.
         """
-        trainer = self._trainer(num_steps, budget)
-        trainer.restart(weights)
+        runner = self.runner(num_steps, budget)
         order = np.random.default_rng([self._seed, run, 1])
-        batches = map(self._data.prepare, shuffled_batches(Batch(*self._train), BATCH_SIZE, order))
-        for count in np.diff(marks, prepend=0).tolist():
-            self.step_seconds.extend(trainer.train(itertools.islice(batches, count)))
-            yield self._scores(trainer)
+        batches = self._replay.training_batches(BATCH_SIZE, order)
+        return runner.run(start, batches, marks, lambda: list(map(runner.score, self._parts)))
 
     def time(self, num_steps: int) -> Timing:
         """Time a few steps and a little scoring, once both are compiled."""
-        trainer = self._trainer(num_steps, 1)
-        batches = map(self._data.prepare, itertools.repeat(Batch(*self._train)[:BATCH_SIZE]))
-        # Two lengths of loop are compiled before one serves all.
-        seconds = [min(trainer.train(itertools.islice(batches, count))) for count in (1, 2, 8)]
-        trainer.scores(self._parts[0])
-        began = time.perf_counter()
-        trainer.scores(self._parts[0])
-        return Timing(seconds[-1], (time.perf_counter() - began) / len(self._parts[0]))
+        runner, part = self.runner(num_steps), self._parts[0]
+
+        def time_scoring() -> float:
+            began = time.perf_counter()
+            runner.score(part)
+            return (time.perf_counter() - began) / len(part)
+
+        batches = self._replay.training_batches(BATCH_SIZE, np.random.default_rng(0))
+        marks = [1, 1 + NUM_TIMED_STEPS]
+        _, example = runner.run(self.start(None, 0)[0], batches, marks, time_scoring)
+        return Timing(min(runner.step_seconds), example)

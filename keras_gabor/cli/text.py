@@ -2,14 +2,16 @@
 
 import math
 import textwrap
-from typing import Any
 
+import keras
 import numpy as np
 
-from keras_gabor.cli.models import History
+from keras_gabor.cli.history import History
 from keras_gabor.cli.trials import Results
 from keras_gabor.data.dataset import Dataset, listed
 from keras_gabor.diagnostics import Estimate, Scales
+
+type Diagnosis = dict[str, Estimate | Scales]  # By the keys of `TITLES`.
 
 WIDTH = 100
 MAX_CLASSES_SHOWN = 30
@@ -76,20 +78,20 @@ def print_data(source: str, dataset: Dataset) -> None:
         say(f"Warning: {warning}")
 
 
-def print_model(name: str, model: Any, history: History) -> None:
+def print_model(name: str, model: keras.Model, history: History) -> None:
     optimizer = getattr(model, "optimizer", None)
     training = f"its own {type(optimizer).__name__}" if optimizer else "Adam at a rate of 0.001"
     say(f"Model: {name}, with {model.count_params():,} weights, trained by {training}.")
     if not history.fresh:
         say(
-            "Every layer that trains is already trained, so initialize can only erase it "
-            "(restart=True). That is compared with training on from the given weights, which may "
-            "have seen the test split. To judge the network from scratch, pass --restart."
+            "Every layer that trains is already trained or initialized, so initialize can only "
+            "erase it (restart=True). That is compared with training on from the given weights, "
+            "which may have seen the test split. To judge the network from scratch, pass --restart."
         )
-    elif history.trained:
-        say(f"Every start keeps the trained layers {listed(history.trained)}.")
-    if history.was_initialized:
-        say("It was saved after initialize, so its own initializers stand for the model as given.")
+    elif history.kept:
+        say(f"Every start keeps the trained or hand-set layers {listed(history.kept)}.")
+    if history.presumed:
+        say(f"These show no sign of training, and count as untrained: {listed(history.presumed)}.")
 
 
 def _percent(values: np.ndarray) -> str:
@@ -130,7 +132,7 @@ def _cell(result: Estimate | Scales) -> str:
     return f"dies at {result.dies}" if result.dies else "steady"
 
 
-def print_diagnostics(diagnoses: dict[str, dict[str, Any]]) -> None:
+def print_diagnostics(diagnoses: dict[str, Diagnosis]) -> None:
     say(
         "The diagnostics show random draws from each prior before it is fitted to the data, with "
         "standard errors. They do not enter the verdict."

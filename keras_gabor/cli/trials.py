@@ -1,16 +1,18 @@
 """Every run of a comparison, and what each start gains over the baseline."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from keras_gabor.cli.budget import BUDGETS, Budget
-from keras_gabor.cli.runs import Bench, Weights
+from keras_gabor.cli.runs import Bench
 from keras_gabor.cli.verdict import Gain, Outcome, has_learned
 from keras_gabor.diagnostics.curves import Curves
 from keras_gabor.diagnostics.savings import training_saved
 from keras_gabor.progress import progress
+from keras_gabor.start.draft import Draft
 from keras_gabor.start.plan import Priors
 
 BASELINE, HEAD, OURS, REDRAWN = "as given", "head alone", "initialize", "own initializers"
@@ -34,16 +36,16 @@ class Results:
 
 
 def _baseline_scores(
-    bench: Bench, weights: Weights, run: int, marks: list[int]
-) -> Iterator[np.ndarray]:
+    bench: Bench, start: Draft, run: int, marks: list[int]
+) -> Iterator[list[float]]:
     """Yield the scores at each mark, and then at the end of each longer run."""
     steps = marks[-1]
     if not bench.has_schedule:  # At a constant rate, a short run is the start of a long one.
-        yield from bench.train(weights, run, marks + [n * steps for n in BUDGETS[1:]], steps)
+        yield from bench.train(start, run, marks + [n * steps for n in BUDGETS[1:]], steps)
         return
-    yield from bench.train(weights, run, marks, steps)
+    yield from bench.train(start, run, marks, steps)
     for budget in BUDGETS[1:]:
-        yield from bench.train(weights, run, [budget * steps], steps, budget)
+        yield from bench.train(start, run, [budget * steps], steps, budget)
 
 
 def run_all(
@@ -51,22 +53,17 @@ def run_all(
 ) -> Results:
     """Train from each start. `first_seconds` is the time of the first `initialize` of all."""
     marks = budget.marks(len(labels))
-    scores: dict[str, list[list[np.ndarray]]] = {name: [] for name in starts}
+    scores: dict[str, list[list[list[float]]]] = {name: [] for name in starts}
     seconds: dict[str, list[float]] = {name: [] for name in starts}
-
-    def runs() -> Iterator[None]:
-        for run in range(budget.runs):
-            for name, priors in starts.items():
-                weights, start_seconds = bench.start(priors, run)
-                seconds[name].append(start_seconds)
-                if name == BASELINE:
-                    points = _baseline_scores(bench, weights, run, marks)
-                else:
-                    points = bench.train(weights, run, marks, budget.steps)
-                scores[name].append(list(points))
-                yield
-
-    list(progress(runs(), budget.runs * len(starts), "run", verbose=True))
+    runs = list(itertools.product(range(budget.runs), starts))
+    for run, name in progress(runs, len(runs), "run", verbose=True):
+        start, start_seconds = bench.start(starts[name], run)
+        seconds[name].append(start_seconds)
+        if name == BASELINE:
+            points = _baseline_scores(bench, start, run, marks)
+        else:
+            points = bench.train(start, run, marks, budget.steps)
+        scores[name].append(list(points))
     seconds[OURS][0] = first_seconds
     step_seconds = float(np.median(bench.step_seconds))
     training_seconds = budget.steps * step_seconds

@@ -8,7 +8,7 @@ import numpy as np
 from keras import optimizers
 
 from keras_gabor.backend import eager, strategy_scope, to_numpy
-from keras_gabor.internals import is_spared_decay, optimizer_for
+from keras_gabor.internals import chosen_optimizer, is_spared_decay
 from keras_gabor.network.clones import clone
 from keras_gabor.network.forward import forward
 from keras_gabor.network.hooks import altered
@@ -51,7 +51,7 @@ def _new_optimizer(own: keras.Optimizer, pairs: Pairs) -> keras.Optimizer:
         new_for = functools.cache(lambda inner: _new_optimizer(inner, pairs))
 
         def choose(copy: keras.Variable) -> keras.Optimizer:
-            return new_for(optimizer_for(own, originals[id(copy)]))
+            return new_for(chosen_optimizer(own, originals[id(copy)]))
 
         return type(own)(choose, own.loss_scale_factor)
     new = type(own).from_config(own.get_config())

@@ -60,7 +60,7 @@ def _block(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarr
     scores /= np.maximum(scores.std(axis=1, keepdims=True), 1e-30)
     sums = one_hot(labels, len(counts)).T @ scores
 
-    def term(partners: np.ndarray, num_pairs: int) -> np.ndarray:
+    def term(partners: np.ndarray, num_pairs: np.ndarray) -> np.ndarray:
         products = scores * partners / num_pairs
         # The influence function: the error of each example's scaling belongs in `stderr` too.
         return products.sum(axis=0) - products.mean(axis=1) @ (scores**2 - 1)

@@ -156,26 +156,23 @@ class Runner:
 
     @contextlib.contextmanager
     def _started(self, draft: Draft) -> Iterator[None]:
-        """Give the copy a start, and then take it back, since its variables may be the model's."""
+        """Give the copy a start. Where it shares the model's layers, take that back afterwards."""
         originals, variables = self.structure.model.variables, self.copy.variables
-        values = Weights().updated(variables, [draft.weights[each] for each in originals])
-        before = [(variable, tensor_of(variable), variable.regularizer) for variable in variables]
-        # As `initialize` does, replace the penalties that hold the labels of an earlier fit.
-        penalties = [each for pair in draft.priors.items() for each in recentred(*pair)]
         copy_of = dict(zip(map(id, originals), variables, strict=True))
-        try:
-            for variable, value in [*values, *unused_optimizer_state(self.copy)]:
+        values = unused_optimizer_state(self.copy)
+        values = values.updated(variables, [draft.weights[each] for each in originals])
+        with contextlib.ExitStack() as undo:
+            for variable, value in values:
+                if variables[0] is originals[0]:
+                    undo.callback(variable.assign, tensor_of(variable))
                 variable.assign(keras.ops.copy(value))  # JAX's `fit` consumes its buffers.
-            for penalty in penalties:
-                copy_of[id(penalty.weight)].regularizer = penalty.regularizer
-                self.copy.train_function = None
+            # As `initialize` does, replace the penalties that hold the labels of an earlier fit.
+            for penalty in (each for pair in draft.priors.items() for each in recentred(*pair)):
+                variable = copy_of[id(penalty.weight)]
+                undo.callback(setattr, self.copy, "train_function", None)
+                undo.callback(setattr, variable, "regularizer", variable.regularizer)
+                variable.regularizer, self.copy.train_function = penalty.regularizer, None
             yield
-        finally:
-            for variable, value, regularizer in before:
-                variable.assign(value)
-                variable.regularizer = regularizer
-            if penalties:
-                self.copy.train_function = None
 
     def run[Result](
         self,

@@ -1,5 +1,6 @@
 """The `compare` command: what it feeds the model, what it concludes, and what it writes."""
 
+import itertools
 import json
 
 import keras
@@ -14,6 +15,7 @@ from scipy.io import wavfile
 import keras_gabor as kg
 from keras_gabor.cli import models, report
 from keras_gabor.cli.budget import Budget, Costs, choose_budget
+from keras_gabor.cli.history import History
 from keras_gabor.cli.main import main
 from keras_gabor.cli.ranges import choose_range
 from keras_gabor.cli.runs import Bench, Timing
@@ -21,18 +23,18 @@ from keras_gabor.cli.trials import BASELINE, OURS, run_all
 from keras_gabor.cli.verdict import Gain, conclude
 from keras_gabor.cli.waveforms import FramedConv1D
 from keras_gabor.data.dataset import Dataset, Notes
+from keras_gabor.inputs.batches import Batch
 from keras_gabor.network.structure import Structure
-from keras_gabor.progress import progress
 
 QUICK = ["--runs", "2", "--steps", "2", "--draws", "3"]
 
 
 def test_a_folder_of_sounds_gets_a_report_that_is_not_a_class(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for name, pace in (("[b]high$", 1.5), ("low", 0.3)):
+    for name, frequency in (("[b]high$", 1.5), ("low", 0.3)):
         (tmp_path / name).mkdir()
         for index in range(10):
-            wavfile.write(f"{name}/{index}.wav", 8000, np.sin(pace * np.arange(256) + index))
+            wavfile.write(f"{name}/{index}.wav", 8000, np.sin(frequency * np.arange(256) + index))
     main(["compare", "--data", ".", *QUICK])
     said = capsys.readouterr().out
     assert "20 signals of 256 samples" in said
@@ -77,6 +79,34 @@ def test_a_trained_model_is_its_own_baseline(fashion, tmp_path, capsys):
     assert list(results["starts"]) == ["as given", "he", "head alone", "initialize"]
     assert results["starts"]["as given"]["curves"]["mean"][0] < 0.3
     assert "the model from scratch" in results["sentence"]
+    assert "restart=True" in results["call"]
+
+
+def indices_in_disguise(targets, predictions):
+    return keras.losses.sparse_categorical_crossentropy(targets, predictions)
+
+
+def sparse_in_name_only(targets, predictions):
+    return keras.losses.categorical_crossentropy(targets, predictions)
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape"),
+    [
+        (None, (3,)),
+        ("crossentropy", (3,)),
+        (indices_in_disguise, (3,)),
+        ({"head": "sparse_categorical_crossentropy"}, (3,)),
+        (sparse_in_name_only, (3, 3)),
+        ("mse", (3, 3)),
+        (keras.losses.CategoricalFocalCrossentropy(), (3, 3)),
+    ],
+)
+def test_labels_take_the_form_that_the_loss_accepts(loss, shape):
+    inputs = keras.Input((4,))
+    model = keras.Model(inputs, layers.Dense(3, "softmax", name="head")(inputs))
+    model.compile(loss=loss)
+    assert models.as_targets(np.arange(3), Structure(model)).shape == shape
 
 
 def normalization(white):
@@ -170,11 +200,12 @@ def test_each_length_of_run_gets_a_whole_schedule():
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(schedule), loss)
     structure = Structure(model, x)
-    bench = Bench(structure, models.History.of(structure), seed=0)
+    bench = Bench(structure, History.settle(structure), seed=0)
     bench.use((x, y), (x, y))
     for budget in (1, 4):
-        list(bench.train(bench.start(None, 0)[0], 0, [5 * budget], 5, budget))
-        bias = bench._trainer(5, budget)._twin.copies[1].numpy()
+        runner, batches = bench.runner(5, budget), itertools.repeat(Batch(x, y))
+        start, _ = bench.start(None, 0)
+        [(_, bias)] = runner.run(start, batches, [5 * budget], runner.copy.get_weights)
         rates = np.linspace(1e-4, 0, 5 * budget, endpoint=False)
         assert bias[0] == pytest.approx(0.5 * rates.sum(), rel=0.01)
 
@@ -200,11 +231,6 @@ def test_the_framed_convolution_is_a_convolution():
     layer = FramedConv1D(4, 20, 4, use_bias=False)
     found, expected = layer(x), keras.ops.conv(x, layer.kernel, 4)
     np.testing.assert_allclose(*map(keras.ops.convert_to_numpy, (found, expected)), atol=1e-5)
-
-
-def test_progress_in_a_log_is_one_plain_line(capsys):
-    assert list(progress(range(500), 500, "draw", True)) == list(range(500))
-    assert capsys.readouterr().out.startswith("500/500 draws in ")
 
 
 def test_a_report_of_the_first_release_is_replaced(tmp_path):

@@ -88,7 +88,7 @@ OPTIMIZERS = {
     "by identity": by_identity,
     "muon": lambda model: optimizers.Muon(0.01, exclude_layers=["first"]),
     "averaged": lambda model: optimizers.Adam(0.01, use_ema=True),
-    "scaled": lambda model: optimizers.LossScaleOptimizer(optimizers.Adam(0.01)),
+    "scaled": lambda model: optimizers.LossScaleOptimizer(by_path(model)),
 }
 
 
