@@ -333,7 +333,6 @@ check_penalty("PriorRegularizer, Student-t", student_penalty)
 check_penalty("FeatureSpecificRegularizer", feature_specific_penalty)
 check_penalty("PriorRegularizer, TFP", tfp_penalty, needs_tensorflow=True)
 check_penalty("PriorRegularizer, TFP joint", joint_penalty, needs_tensorflow=True)
-check("jit_compile, Gabor penalty", SOFT_MINIMUM)(lambda: stem_misfit().gradient_error(True))
 
 
 # Gabor layers.
@@ -377,7 +376,6 @@ for size in [(31,), (7, 7), (5, 5, 5)]:
     name = f"GaborConv{len(size)}D"
     check(name, TF32)(functools.partial(gabor_output_error, size))
     check(f"{name}: gradient", CURVATURE)(functools.partial(gabor_gradient_error, size))
-check("jit_compile, GaborConv2D", CURVATURE)(lambda: gabor_gradient_error((7, 7), True))
 
 
 @check("Saving and loading a model", TF32)
@@ -490,12 +488,15 @@ class Regression:
         self.y = self.x @ normal(width, 1, seed=1) + 0.3 + normal(count, 1, seed=2)
         self.model = stack((width,), layers.Dense(1, name="line"))
         self.priors = {"line": kg.VarianceScalingPrior(prior_variance, "none")}
-        self.settings = {"priors": self.priors, "likelihood": kg.bayes.Gaussian(1.0)}
         self.design = with_ones(self.x)
         self.prior_variances = np.array([prior_variance] * width + [1])
         precision = self.design.T @ self.design + np.diag(1 / self.prior_variances)
         self.covariance = np.linalg.inv(precision)
         self.mean = self.covariance @ self.design.T @ self.y[:, 0]
+
+    @property
+    def settings(self) -> dict[str, object]:
+        return {"priors": self.priors, "likelihood": kg.bayes.Gaussian(1.0)}
 
     def laplace(self) -> "kg.bayes.Posterior":
         self.model.set_weights([self.mean[:-1, None], self.mean[-1:]])
@@ -705,6 +706,11 @@ def mcmc() -> float:
     settings = {**problem.settings, "temperature": 1.0, "verbose": False}
     posterior = kg.bayes.sample_posterior(problem.model, problem.x, problem.y, **settings)
     return problem.draws_error(posterior)
+
+
+# These come last, since PyTorch takes a minute or so to compile each.
+check("jit_compile, Gabor penalty", SOFT_MINIMUM)(lambda: stem_misfit().gradient_error(True))
+check("jit_compile, GaborConv2D", CURVATURE)(lambda: gabor_gradient_error((7, 7), True))
 
 
 def run(checks: list[Check]) -> list[str]:
