@@ -62,7 +62,7 @@ def argument_faults(item, docstring):
     for name in sorted(names - documented):
         yield f"Args lacks `{name}`"
     if inspect.getfullargspec(item).varkw is None:
-        for name in sorted(documented - names):
+        for name in sorted(documented - set(inspect.signature(item).parameters)):
             yield f"Args has `{name}`, which is no parameter"
 
 

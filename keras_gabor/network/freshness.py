@@ -46,9 +46,12 @@ class State(enum.StrEnum):
         return self in (State.FRESH, State.STARTED, State.UNKNOWN)
 
 
+def _float_weights(layer: Layer) -> list[Variable]:
+    return [weight for weight in own_weights(layer) if "float" in weight.dtype]
+
+
 def _parameters(layer: Layer) -> list[Variable]:
-    weights = [weight for weight in own_weights(layer) if "float" in weight.dtype]
-    return [weight for weight in weights if not weight.name.startswith(STATISTICS)]
+    return [weight for weight in _float_weights(layer) if not weight.name.startswith(STATISTICS)]
 
 
 def _checksum(layer: Layer) -> int:
@@ -102,7 +105,7 @@ def _beneath(flow: Flow, fresh: list[Layer], trained: list[Layer]) -> list[Layer
 
     def responses(disturbed: Sequence[Layer]) -> list[np.ndarray]:
         weights = Weights()
-        for weight in (weight for layer in disturbed for weight in _parameters(layer)):
+        for weight in (weight for layer in disturbed for weight in _float_weights(layer)):
             factors, shifts = random.uniform(0.5, 1.5, (2, *weight.shape)).astype("float32")
             weights[weight] = to_numpy(weight) * factors + shifts / 10
         calls = eager(forward)(flow.model, flow.example, weights, watch=watched).calls

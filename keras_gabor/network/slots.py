@@ -13,6 +13,7 @@ from keras import Layer, tree
 from keras_gabor.backend import Shape, strategy_scope, to_numpy
 from keras_gabor.internals import sublayers
 from keras_gabor.network.kinds import Kind, Part, kind_of
+from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import prior_shape, relayout
 
 MAX_NAMES_SHOWN = 20
@@ -30,6 +31,11 @@ class Slot:
         part: Which of the layer's kernels it is.
         kernel: The kernel's variable.
         bias: The bias's variable, or None unless there is one that trains.
+        kind: Its layer's row in the table of layer kinds.
+        layout: The order of the kernel's axes, as in `PriorInitializer`.
+        fan_in: The number of weights in a filter.
+        num_pixels: The number of positions in a filter: 1 for a Dense layer.
+        initializer: The kernel's own.
 
     Example:
         >>> class Show(kg.steps.Step):
@@ -82,6 +88,15 @@ class Slot:
     def trainable(self) -> bool:
         """False if frozen, quantized or under LoRA."""
         return bool(self.kernel.trainable and self.layer.trainable)
+
+    @property
+    def has_free_bias(self) -> bool:
+        """Whether it has a bias that trains, and whose start the model's author did not choose."""
+        if self.bias is None:
+            return False
+        initializer = self.owner.bias_initializer
+        is_earlier_fit = isinstance(getattr(initializer, "prior", None), FeatureSpecificPrior)
+        return is_earlier_fit or isinstance(initializer, keras.initializers.Zeros)
 
     @property
     def is_direct(self) -> bool:

@@ -18,7 +18,7 @@ from keras_gabor.start.solvers.head_priors import (
     prior_from_rows,
 )
 from keras_gabor.start.steps.batch_norm import SetBatchNorm
-from keras_gabor.start.steps.head import FitHead, head_sample
+from keras_gabor.start.steps.head import FitHead, head_sample, most_examples
 
 
 def fit_to_backbone(
@@ -58,7 +58,6 @@ def fit_to_backbone(
     states = layer_states(structure)
     draft.fresh = {layer for layer, state in states.items() if state.is_fresh}
     SetBatchNorm().apply(draft)
-    sample = head_sample(
-        sample, likelihood, num_features, FitHead(preset).most_examples(likelihood)
-    )
+    most = most_examples(FitHead(preset), likelihood)
+    sample = head_sample(sample, likelihood, num_features, most)
     return prior_from_rows(collect_rows(draft, [Target(None, likelihood)], sample)[0], preset)

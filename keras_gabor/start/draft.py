@@ -10,7 +10,6 @@ from keras import Layer, Variable, ops
 
 from keras_gabor.backend import to_numpy
 from keras_gabor.likelihoods.likelihood import Likelihood
-from keras_gabor.network.initializers import has_default_start, prior_of
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.structure import Structure
 from keras_gabor.network.weights import Weights
@@ -44,7 +43,7 @@ class Draft:
         sample: The data, or None if there is none.
         weights: The new values.
         drawn: The values as they were before any step.
-        notes: What happened to each layer, by name.
+        notes: What happened to each slot or layer.
 
     Example:
         >>> class Halve(kg.steps.Step):
@@ -66,8 +65,7 @@ class Draft:
         self.sample: Sample | None = None
         self.weights = Weights()
         self.drawn = Weights()
-        self.notes: dict[str, Note] = {}
-        self._names = {layer: name for name, layer in structure.layers.items()}
+        self.notes: dict[Slot | Layer, Note] = {}
         self._spectral_norms = structure.of_kind("spectral_normalization")
 
     def note(self, subject: Slot | Layer, action: str, reason: str) -> None:
@@ -78,10 +76,7 @@ class Draft:
             action: `"drawn"`, `"fitted"` or `"kept"`.
             reason: A few words.
         """
-        self.notes[self._names.get(subject, subject.name)] = Note(action, reason)
-
-    def note_of(self, subject: Slot | Layer) -> Note | None:
-        return self.notes.get(self._names.get(subject, subject.name))
+        self.notes[subject] = Note(action, reason)
 
     def value(self, weight: Variable) -> np.ndarray:
         """Read any of the model's weights.
@@ -99,10 +94,26 @@ class Draft:
         return next((layer for layer in wrappers if layer.kernel is weight), None)
 
     def is_constrained(self, weight: Variable) -> bool:
+        """Find whether `constrained` may change a value.
+
+        Args:
+            weight: The variable.
+
+        Returns:
+            Whether it has a constraint, or is under spectral normalization.
+        """
         return weight.constraint is not None or self._spectral_norm(weight) is not None
 
     def constrained(self, weight: Variable, value: np.ndarray) -> np.ndarray:
-        # The first step of training does this, even at a learning rate of 0.
+        """Apply a weight's constraint, as the first step of training would even at a rate of 0.
+
+        Args:
+            weight: The variable.
+            value: An array of its shape.
+
+        Returns:
+            The value that training would keep.
+        """
         value = np.asarray(value, "float32")
         if weight.constraint is not None:
             value = to_numpy(weight.constraint(ops.convert_to_tensor(value.copy())))
@@ -156,12 +167,6 @@ class Draft:
         shape = tuple(slot.kernel.shape)
         self.assign(slot.kernel, relayout(np, matrix.reshape(slot.shape), slot.layout, shape))
 
-    def has_free_bias(self, slot: Slot) -> bool:
-        if slot.bias is None:
-            return False
-        is_ours = isinstance(prior_of(slot.owner.bias_initializer), FeatureSpecificPrior)
-        return is_ours or has_default_start(slot.owner, slot.bias)
-
     def set_bias(self, slot: Slot, bias: np.ndarray) -> None:
         """Give a slot a new bias, unless it has none or the model's author chose its start.
 
@@ -169,7 +174,7 @@ class Draft:
             slot: The slot.
             bias: A value for each filter.
         """
-        if self.has_free_bias(slot):
+        if slot.has_free_bias:
             self.assign(slot.bias, bias)
 
     def rescale(
@@ -184,7 +189,7 @@ class Draft:
             shift: It is then added to the bias.
         """
         self.set_kernel(slot, factor * self.kernel(slot))
-        if self.has_free_bias(slot):
+        if slot.has_free_bias:
             self.set_bias(slot, bias_factor * self.value(slot.bias) + shift)
         prior = self.priors[slot]
         if isinstance(prior, FeatureSpecificPrior):

@@ -32,11 +32,11 @@ def _is_trainable(layer: Layer) -> bool:
     return any(weight.trainable for weight in own_weights(layer))
 
 
-def _is_drawn_whole(draft: Draft, slot: Slot) -> bool:
+def _is_drawn_whole(slot: Slot) -> bool:
     """Whether a plan gives every weight of the slot's layer a new value."""
     if slot.owner is not slot.layer or own_prior(slot) is None:
         return False
-    if slot.bias is None or draft.has_free_bias(slot):
+    if slot.bias is None or slot.has_free_bias:
         return True
     return constant_start(slot.owner, slot.bias) is not None
 
@@ -72,7 +72,7 @@ def _choose_layers(draft: Draft, restart: bool | None) -> bool:
             "`restart=True` to draw them all again."
         )
     redraws = is_all_kept if restart is None else restart
-    drawn_in_part = {slot.owner for slot in slots if not _is_drawn_whole(draft, slot)}
+    drawn_in_part = {slot.owner for slot in slots if not _is_drawn_whole(slot)}
     drawn_whole = {slot.owner for slot in slots} - drawn_in_part
     for layer, state in states.items():
         is_untouched = state is State.FRESH or (state is State.UNKNOWN and not redraws)
@@ -93,8 +93,7 @@ def _plan_priors(draft: Draft, plan: Plan, restart: bool | None, stem: Choice) -
     redraws = _choose_layers(draft, restart)
     for slot in structure.slots.values():
         if not slot.trainable or slot.owner not in draft.fresh:
-            if note := draft.note_of(slot.owner):
-                draft.note(slot, note.action, note.reason)
+            draft.notes[slot] = draft.notes[slot.owner]
         elif own_prior(slot):
             slots.append(slot)
         elif slot.kernel not in draft.weights:
@@ -112,7 +111,7 @@ def _plan_priors(draft: Draft, plan: Plan, restart: bool | None, stem: Choice) -
 def _start_bias(draft: Draft, slot: Slot, prior: Prior) -> None:
     if (start := constant_start(slot.owner, slot.bias)) is not None:
         draft.assign(slot.bias, start)
-    elif draft.has_free_bias(slot):  # Its own initializer holds an earlier fit.
+    elif slot.has_free_bias:  # Its own initializer holds an earlier fit.
         draft.set_bias(slot, np.zeros(slot.shape[-1]))
     if isinstance(prior, FeatureSpecificPrior):
         draft.set_bias(slot, prior.bias)

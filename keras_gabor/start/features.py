@@ -198,7 +198,7 @@ def collect_rows(
     structure = draft.structure
     # Trained batch norm keeps its moving statistics, though training will use each batch's. The
     # rows come from both modes, so that the head suits both, and the drift between them.
-    notes = {layer: draft.note_of(layer) for layer in structure.batch_norms}
+    notes = {layer: draft.notes.get(layer) for layer in structure.batch_norms}
     unset = [layer for layer, note in notes.items() if not note or note.action != "fitted"]
     modes = [[], unset] if unset and len(sample) >= 4 else [[]]
     if not exact:
@@ -210,6 +210,6 @@ def collect_rows(
         rows = collector.rows(sample)
         map_shape = structure.unflattened(target.slot, rows.features.shape[1])
         features = rows.features.reshape(-1, *map_shape)
-        use_bias = target.slot is None or draft.has_free_bias(target.slot)
+        use_bias = target.slot is None or target.slot.has_free_bias
         results.append(dataclasses.replace(rows, features=features, use_bias=use_bias, noise=noise))
     return results

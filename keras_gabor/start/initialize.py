@@ -95,8 +95,10 @@ class _Request:
         start, structure = self.start, draft.structure
         start.clear()
         start.update({slot.name: prior for slot, prior in draft.priors.items()})
-        names = (structure.model.name, *structure.layers, *structure.slots)
-        start.layers = {name: draft.notes[name] for name in names if name in draft.notes}
+        # A slot has its layer's name, and its note takes the place of the layer's.
+        named = [(structure.model.name, structure.model), *structure.layers.items()]
+        named += structure.slots.items()
+        start.layers = {name: draft.notes[each] for name, each in named if each in draft.notes}
         start.remarks = []
         if not isinstance(self.priors, Plan):
             return

@@ -108,6 +108,15 @@ def test_a_random_stem_beneath_a_trained_layer_is_kept(is_subclassed, fashion):
     assert_same(before, stem.get_weights())
 
 
+def test_the_statistics_of_a_trained_batch_norm_with_no_gamma_or_beta_are_kept(fashion):
+    x, y = fashion[0]
+    norm = layers.BatchNormalization(center=False, scale=False)
+    body = trained(stack(norm, layers.Flatten(), layers.Dense(10)), x, y)
+    before = norm.get_weights()
+    kg.initialize(stack(body, layers.Dense(2)), x, y % 2)
+    assert_same(before, norm.get_weights())
+
+
 def test_a_fresh_tower_beside_a_trained_one_is_started(fashion):
     x, y = fashion[0]
     old = trained(stack(layers.Flatten(), layers.Dense(10)), x, y)

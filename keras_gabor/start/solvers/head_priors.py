@@ -15,7 +15,7 @@ from keras_gabor.likelihoods.objective import Objective
 from keras_gabor.likelihoods.probes import family_of_loss
 from keras_gabor.network.outputs import Output
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
-from keras_gabor.start.solvers.ridge import Ridge, Solution
+from keras_gabor.start.solvers.ridge import Ridge, Solution, solve
 from keras_gabor.start.solvers.rows import Noise, Rows, target_matrix
 
 PRESETS = ("default", "paper")
@@ -66,7 +66,7 @@ def prior_about(kernel: np.ndarray, bias: np.ndarray | None) -> FeatureSpecificP
 def prior_from_rows(rows: Rows, preset: str) -> FeatureSpecificPrior:
     if preset == "paper":
         return paper_prior(rows)
-    solution = Ridge().solve(rows)
+    solution = solve(Ridge(), rows)
     solution = rounded(solution if rows.use_bias else without_bias(solution, rows.family))
     return prior_about(solution.kernel, solution.bias if rows.use_bias else None)
 

@@ -187,52 +187,45 @@ class Ridge:
         check_number("blur", self.blur, 0)
         check_count("num_refinements", self.num_refinements, low=0)
 
-    def solve(self, rows: Rows) -> Solution:
-        origin, unit = _units(rows)
-        if rows.family is GAUSSIAN:
-            rows = dataclasses.replace(rows, targets=((rows.targets - origin) / unit).astype("f4"))
-        design = Design(rows, self.blur, self.penalty)
-        problem = _Problem(rows, design)
-        best = self._search(problem)
-        coefficients, intercept = best.coefficients, best.intercept
-        count, width = design.matrix.shape
-        is_affordable = count * coefficients.size < MAX_REFINED_PRODUCTS
-        has_spare_rows = count >= ROWS_PER_FEATURE * width
-        is_exact = rows.family is GAUSSIAN
-        if (
-            self.num_refinements
-            and is_affordable
-            and has_spare_rows
-            and not (is_exact or rows.noise)
-        ):
-            coefficients, intercept = problem.refine(best, self.num_refinements)
-        if rows.frequencies is not None:  # Bayes's rule, for other shares of the classes.
-            intercept = intercept + problem.family.baseline(rows.frequencies, count)
-            intercept = intercept - problem.baseline
-        kernel = (design.kernel(coefficients) * unit).astype("float32")
-        return Solution(kernel, design.mean, origin + unit * intercept)
 
-    def _search(self, problem: _Problem) -> _Candidate:
-        penalty = self.penalty * problem.design.unit_penalty
-        best = problem.candidate(penalty)
-        if (
-            len(problem.gram) > MAX_SEARCHED_SYSTEM
-            or problem.rows.noise
-            or not problem.can_hold_out
-        ):
-            return best
-        for multiple in self.alternatives:
-            try:
-                other = problem.candidate(multiple * penalty)
-            except np.linalg.LinAlgError:  # Too weak a penalty for float32.
-                break
-            savings = best.losses - other.losses
-            error = savings.std() / np.sqrt(len(savings))
-            if savings.mean() > max(2 * error, problem.family.negligible):
-                best = other
-            elif multiple < 1:
-                break
+def solve(ridge: Ridge, rows: Rows) -> Solution:
+    origin, unit = _units(rows)
+    if rows.family is GAUSSIAN:
+        rows = dataclasses.replace(rows, targets=((rows.targets - origin) / unit).astype("f4"))
+    design = Design(rows, ridge.blur, ridge.penalty)
+    problem = _Problem(rows, design)
+    best = _search(ridge, problem)
+    coefficients, intercept = best.coefficients, best.intercept
+    count, width = design.matrix.shape
+    is_affordable = count * coefficients.size < MAX_REFINED_PRODUCTS
+    has_spare_rows = count >= ROWS_PER_FEATURE * width
+    is_exact = rows.family is GAUSSIAN
+    if ridge.num_refinements and is_affordable and has_spare_rows and not (is_exact or rows.noise):
+        coefficients, intercept = problem.refine(best, ridge.num_refinements)
+    if rows.frequencies is not None:  # Bayes's rule, for other shares of the classes.
+        intercept = intercept + problem.family.baseline(rows.frequencies, count)
+        intercept = intercept - problem.baseline
+    kernel = (design.kernel(coefficients) * unit).astype("float32")
+    return Solution(kernel, design.mean, origin + unit * intercept)
+
+
+def _search(ridge: Ridge, problem: _Problem) -> _Candidate:
+    penalty = ridge.penalty * problem.design.unit_penalty
+    best = problem.candidate(penalty)
+    if len(problem.gram) > MAX_SEARCHED_SYSTEM or problem.rows.noise or not problem.can_hold_out:
         return best
+    for multiple in ridge.alternatives:
+        try:
+            other = problem.candidate(multiple * penalty)
+        except np.linalg.LinAlgError:  # Too weak a penalty for float32.
+            break
+        savings = best.losses - other.losses
+        error = savings.std() / np.sqrt(len(savings))
+        if savings.mean() > max(2 * error, problem.family.negligible):
+            best = other
+        elif multiple < 1:
+            break
+    return best
 
 
 def _units(rows: Rows) -> tuple[Any, Any]:

@@ -182,7 +182,7 @@ def _rescale_heads(
     for head, rows in zip(heads, features, strict=True):
         is_regression = any(t.output.head is head and t.is_regression for t in draft.likelihoods)
         shift = 0.0
-        if is_regression and draft.has_free_bias(head):  # It shrinks towards its mean, not zero.
+        if is_regression and head.has_free_bias:  # It shrinks towards its mean, not zero.
             mean = np.tile(rows.reshape(-1, rows.shape[-1]).mean(axis=0), head.num_pixels)
             shift = (1 - temperature) * (mean @ draft.kernel(head) + draft.value(head.bias))
         draft.rescale(head, factor, temperature, shift)
@@ -191,6 +191,6 @@ def _rescale_heads(
             # As a penalty or in inference, the prior must let the head grow back to its fit.
             draft.priors[head] = prior.replace(stddev=prior.stddev / temperature)
         if temperature < 0.99:
-            note = draft.notes[head.name]
+            note = draft.notes[head]
             reason = f"{note.reason}, and scaled by {temperature:.2f} to be safe under SGD"
             draft.note(head, note.action, reason)

@@ -41,30 +41,31 @@ class SetBatchNorm(Step):
     @override
     def apply(self, draft: Draft) -> None:
         if draft.sample is not None:
-            self.fit(draft, [n for n in draft.structure.batch_norms if n in draft.fresh])
+            layers = [layer for layer in draft.structure.batch_norms if layer in draft.fresh]
+            set_statistics(draft, layers, self.num_examples)
 
-    def fit(self, draft: Draft, layers: Sequence[Layer]) -> None:
-        if not layers:
-            return
-        assert draft.sample is not None
-        structure = draft.structure
 
-        def statistics(x: Any, weights: Weights) -> list[Tensor]:
-            state = forward(structure.model, x, weights, batch_norms=structure.batch_norms).state
-            return [ops.stack([state(n.moving_mean), state(n.moving_variance)]) for n in layers]
+def set_statistics(draft: Draft, layers: Sequence[Layer], num_examples: int) -> None:
+    if not layers or draft.sample is None:
+        return
+    structure = draft.structure
 
-        most = max(MAX_ACTIVATIONS // structure.activation_size, MIN_EXAMPLES)
-        examples = draft.sample.natural(min(self.num_examples, most)).examples
-        batches = [(len(rows), found) for rows, _, found in measure(draft, examples, statistics)]
-        sizes = [size for size, _ in batches]
-        for index, layer in enumerate(layers):
-            means, variances = np.stack([found[index] for _, found in batches], axis=1)
-            mean = np.average(means, axis=0, weights=sizes)
-            variance = np.average(variances + (means - mean) ** 2, axis=0, weights=sizes)
-            draft.assign(layer.moving_mean, mean)
-            draft.assign(layer.moving_variance, variance)
-            if getattr(layer, "renorm", False):
-                draft.assign(layer.renorm_mean, mean)
-                draft.assign(layer.renorm_stddev, np.sqrt(variance + layer.epsilon))
-                draft.assign(layer.moving_stddev, np.sqrt(variance + layer.epsilon))
-            draft.note(layer, "fitted", "moving statistics from the inputs")
+    def statistics(x: Any, weights: Weights) -> list[Tensor]:
+        state = forward(structure.model, x, weights, batch_norms=structure.batch_norms).state
+        return [ops.stack([state(n.moving_mean), state(n.moving_variance)]) for n in layers]
+
+    most = max(MAX_ACTIVATIONS // structure.activation_size, MIN_EXAMPLES)
+    examples = draft.sample.natural(min(num_examples, most)).examples
+    batches = [(len(rows), found) for rows, _, found in measure(draft, examples, statistics)]
+    sizes = [size for size, _ in batches]
+    for index, layer in enumerate(layers):
+        means, variances = np.stack([found[index] for _, found in batches], axis=1)
+        mean = np.average(means, axis=0, weights=sizes)
+        variance = np.average(variances + (means - mean) ** 2, axis=0, weights=sizes)
+        draft.assign(layer.moving_mean, mean)
+        draft.assign(layer.moving_variance, variance)
+        if getattr(layer, "renorm", False):
+            draft.assign(layer.renorm_mean, mean)
+            draft.assign(layer.renorm_stddev, np.sqrt(variance + layer.epsilon))
+            draft.assign(layer.moving_stddev, np.sqrt(variance + layer.epsilon))
+        draft.note(layer, "fitted", "moving statistics from the inputs")

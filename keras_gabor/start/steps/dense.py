@@ -11,7 +11,7 @@ from keras_gabor.network.slots import Slot
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.draft import Draft, Stage, Step
 from keras_gabor.start.features import Target, collect_rows
-from keras_gabor.start.solvers.ridge import Ridge
+from keras_gabor.start.solvers.ridge import Ridge, solve
 from keras_gabor.start.solvers.rows import NoSignal, Rows
 from keras_gabor.start.steps.head import head_sample
 
@@ -73,7 +73,7 @@ class FitHiddenDense(Step):
     def _scores(self, rows: Rows) -> np.ndarray:
         """Return the kernel of a linear fit, or no columns if there is nothing to fit."""
         try:
-            return Ridge(num_refinements=0).solve(rows).kernel
+            return solve(Ridge(num_refinements=0), rows).kernel
         except NoSignal:
             return np.zeros((rows.features[0].size, 0), "float32")
 

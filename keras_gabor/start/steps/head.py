@@ -23,9 +23,9 @@ from keras_gabor.start.solvers.head_priors import (
     rounded,
     without_bias,
 )
-from keras_gabor.start.solvers.ridge import Ridge, Solution
+from keras_gabor.start.solvers.ridge import Ridge, Solution, solve
 from keras_gabor.start.solvers.rows import NoSignal, Rows
-from keras_gabor.start.steps.batch_norm import SetBatchNorm
+from keras_gabor.start.steps.batch_norm import SetBatchNorm, set_statistics
 
 MIN_EXAMPLES = 4000
 EXAMPLES_PER_FEATURE = 16  # Beyond this, more examples barely move a linear fit.
@@ -74,11 +74,6 @@ class FitHead(Step):
             raise invalid("ridge", "a `Ridge`", self.ridge)
         check_count("num_examples", self.num_examples)
 
-    def most_examples(self, likelihood: Likelihood) -> int:
-        if self.preset == "paper":
-            return PAPER_EXAMPLES_PER_CLASS * max(likelihood.width, 2)
-        return self.num_examples
-
     @override
     def apply(self, draft: Draft) -> None:
         targets = [Target(each.output.head, each) for each in draft.likelihoods]
@@ -86,7 +81,7 @@ class FitHead(Step):
         if not targets:
             return
         assert draft.sample is not None
-        most = self.most_examples(targets[0].likelihood)
+        most = most_examples(self, targets[0].likelihood)
         samples = [
             head_sample(draft.sample, t.likelihood, t.slot.fan_in, most) for t in targets if t.slot
         ]
@@ -123,7 +118,7 @@ class FitHead(Step):
         if tail.link == "other" and likelihood.is_regression:
             rows = dataclasses.replace(rows, targets=tail.invert(rows.targets))
         test_features = rows.features[:NUM_TEST_ROWS].reshape(-1, slot.fan_in).copy()
-        solution = self.ridge.solve(rows)
+        solution = solve(self.ridge, rows)
         solution = Solution(
             solution.kernel / tail.gain,
             solution.mean,
@@ -142,6 +137,12 @@ class FitHead(Step):
         draft.priors[slot] = prior_about(draft.kernel(slot), bias)
         for layer in likelihood.output.norms:
             _pass_through(draft, layer)
+
+
+def most_examples(step: FitHead, likelihood: Likelihood) -> int:
+    if step.preset == "paper":
+        return PAPER_EXAMPLES_PER_CLASS * max(likelihood.width, 2)
+    return step.num_examples
 
 
 def _within_constraint(
@@ -178,7 +179,7 @@ def _pass_through(draft: Draft, layer: Layer) -> None:
     """Make a batch norm after the head give the head's logits back, in training too."""
     if layer not in draft.fresh:
         return
-    SetBatchNorm().fit(draft, [layer])
+    set_statistics(draft, [layer], SetBatchNorm.num_examples)
     stddev = np.sqrt(draft.value(layer.moving_variance) + layer.epsilon)
     for name, value in (("gamma", stddev), ("beta", draft.value(layer.moving_mean))):
         weight = getattr(layer, name, None)
