@@ -66,7 +66,9 @@ def only(step):
 
 def test_every_exported_step_is_in_the_default_plan():
     exported = {getattr(steps, name) for name in steps.__all__}
-    exported = {kind for kind in exported if issubclass(kind, steps.Step)} - {steps.Step}
+    exported = {
+        kind for kind in exported if isinstance(kind, type) and issubclass(kind, steps.Step)
+    } - {steps.Step}
     assert exported == {type(step) for step in DEFAULT.all_steps()}
 
 
@@ -174,7 +176,7 @@ def test_patches_times_the_kernel_are_the_convolution(options):
     layer = layers.Conv1D(5, 4, use_bias=False, **options)
     expected, patches = value(layer(x)), Patches(layer, x)
     found = patches.take(np.arange(len(patches))) @ value(layer.kernel).reshape(-1, 5)
-    assert_allclose(found.reshape(*patches.places, 5), expected, atol=1e-5)
+    assert_allclose(found.reshape(*patches.positions, 5), expected, atol=1e-5)
 
 
 class Cut(layers.Layer):
