@@ -9,8 +9,9 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_gabor.backend import Shape, Tensor, as_tensors, dtype_of
-from keras_gabor.network.slots import Kernels, Slot, build
+from keras_gabor.backend import Shape, Tensor, as_tensors, dtype_of, eager
+from keras_gabor.network.forward import forward
+from keras_gabor.network.slots import Kernels, Slot, build, own_weights
 from keras_gabor.network.traces import Trace, Tracer, culprits, same
 
 UNKNOWN_SIDE = 32
@@ -94,6 +95,11 @@ class Flow(Kernels):
             return True
         before = [*quiet.inputs.values(), *quiet.outputs]
         return not all(map(same, before, [*noisy.inputs.values(), *noisy.outputs]))
+
+    def updates_itself(self, layer: keras.Layer) -> bool:
+        """Whether a layer assigns to its own weights in training, as a memory bank does."""
+        state = eager(forward)(self.model, self.example, noise=True).state
+        return any(state(weight) is not None for weight in own_weights(layer))
 
     @functools.cached_property
     def _normalizing(self) -> Trace:

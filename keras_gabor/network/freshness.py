@@ -87,9 +87,10 @@ def _state(signs: set[Sign], has_witness: bool, was_built_here: bool, stepped: b
         if is_drawn or has_witness:
             return State.FRESH
         return State.TRAINED if stepped else State.UNKNOWN
-    if not has_witness:
-        return State.TRAINED if stepped or was_built_here else State.UNSURE
-    return State.UNSURE if Sign.FOREIGN in signs or was_built_here else State.FRESH
+    if stepped or (was_built_here and not has_witness):
+        return State.TRAINED
+    is_sure = has_witness and not was_built_here and Sign.FOREIGN not in signs
+    return State.FRESH if is_sure else State.UNSURE
 
 
 def _beneath(flow: Flow, fresh: list[Layer], trained: list[Layer]) -> list[Layer]:

@@ -78,12 +78,11 @@ def constant_start(layer: Layer, weight: Variable) -> np.ndarray | None:
     return start
 
 
-def own_start(layer: Layer, seed: int) -> list[np.ndarray] | None:
-    """Return new starts for a layer's own weights, or None if it cannot be built again."""
-    weights = own_weights(layer)
-    constants = [constant_start(layer, weight) for weight in weights]
-    if all(constant is not None for constant in constants):
-        return constants  # type: ignore[return-value]
+def own_start(layer: Layer, seed: int) -> list[tuple[Variable, np.ndarray]] | None:
+    """Return a new start for each of a layer's own weights, but for those that are frozen.
+
+    It returns None if the layer cannot be built again.
+    """
     state = random.getstate()
     random.seed(seed)  # Keras seeds its initializers from Python's generator.
     try:
@@ -93,8 +92,16 @@ def own_start(layer: Layer, seed: int) -> list[np.ndarray] | None:
         return None
     finally:
         random.setstate(state)
-    starts = [to_numpy(weight) for weight in own_weights(twin)]
-    return starts if [s.shape for s in starts] == [tuple(w.shape) for w in weights] else None
+    weights, starts = own_weights(layer), own_weights(twin)
+    if [start.shape for start in starts] != [weight.shape for weight in weights]:
+        return None
+    # A weight that is made untrainable holds state, such as a moving mean. LoRA's holds the model.
+    has_state = not getattr(layer, "lora_enabled", False)
+    return [
+        (weight, to_numpy(start))
+        for weight, start in zip(weights, starts, strict=True)
+        if weight.trainable or (has_state and not start.trainable)
+    ]
 
 
 def has_default_start(layer: Layer, weight: Variable) -> bool:

@@ -22,14 +22,18 @@ from keras_gabor.start.plan import Plan, Priors, as_plan
 from keras_gabor.start.reading import head_likelihoods, sample_for
 
 
-def _is_trainable(layer: Layer) -> bool:
-    """False if frozen, quantized or under LoRA, or if it holds only what `adapt` computed."""
-    if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
+def _is_trainable(structure: Structure, layer: Layer, restart: bool | None) -> bool:
+    """False if frozen or quantized, or if it holds only what `adapt` computed."""
+    if getattr(layer, "lora_enabled", False):
+        return bool(restart) and layer.trainable
+    if not layer.trainable or getattr(layer, "quantization_mode", None):
         return False
-    # Training changes these though they may have no trainable weight.
+    # A pass of ours leaves these two alone, though one of training changes them.
     if kind_of(layer).name == "batch_norm" or getattr(layer, "stateful", False):
-        return layer.trainable
-    return any(weight.trainable for weight in own_weights(layer))
+        return True
+    if any(weight.trainable for weight in own_weights(layer)):
+        return True
+    return bool(restart) and structure.updates_itself(layer)
 
 
 def _is_drawn_whole(slot: Slot) -> bool:
@@ -53,7 +57,7 @@ def _reset(draft: Draft, layer: Layer, is_required: bool) -> None:
     if starts is None:
         draft.note(layer, "kept", "it cannot be built again from its config")
         return
-    for weight, start in zip(own_weights(layer), starts, strict=True):
+    for weight, start in starts:
         draft.assign(weight, start)
     draft.fresh.add(layer)
     draft.note(layer, "drawn", "from its own initializers")
@@ -76,7 +80,7 @@ def _choose_layers(draft: Draft, restart: bool | None) -> bool:
     drawn_whole = {slot.owner for slot in slots} - drawn_in_part
     for layer, state in states.items():
         is_untouched = state is State.FRESH or (state is State.UNKNOWN and not redraws)
-        if not _is_trainable(layer):
+        if not _is_trainable(draft.structure, layer, restart):
             draft.note(layer, "kept", "it does not train")
         elif not (state.is_fresh or redraws):
             draft.note(layer, "kept", state)

@@ -39,6 +39,41 @@ def test_restart_spares_frozen_layers(cnn, fashion):
     assert_same(before, stem.get_weights())
 
 
+@pytest.mark.parametrize("uses_lora", [False, True])
+def test_restart_spares_a_frozen_kernel_and_forgets_what_trained_beside_it(uses_lora):
+    model = stack(layers.Dense(2), shape=(400,))
+    layer = model.layers[0]
+    before = value(model(X))
+    if uses_lora:
+        layer.enable_lora(1)
+    else:
+        layer.kernel.trainable = False
+    trained(model, X, Y, optimizers.Adam(0.1))
+    kg.initialize(model, X, Y, restart=True)
+    assert_same([model(X)], [before], 1e-6)
+
+
+class Memory(layers.Layer):
+    def build(self, shape):
+        self.total = self.add_weight(shape[1:], "zeros", trainable=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.total.assign_add(keras.ops.sum(x, axis=0))
+        return x
+
+
+def test_restart_forgets_what_training_assigned_but_not_what_adapt_did():
+    adapted, memory = layers.Normalization(), Memory()
+    adapted.adapt(X + 1)
+    model = trained(stack(adapted, memory, layers.Dense(2), shape=(400,)), X, Y)
+    before = adapted.get_weights()
+    assert value(memory.total).any()
+    kg.initialize(model, X, Y, restart=True)
+    assert not value(memory.total).any()
+    assert_same(before, adapted.get_weights())
+
+
 class OwnWeight(keras.Model):
     def build(self, shape):
         self.own, self.head = self.add_weight((400, 2), "glorot_uniform"), layers.Dense(2)
