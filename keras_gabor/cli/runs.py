@@ -134,15 +134,17 @@ class Bench:
         runner = self.runner(num_steps, budget)
         order = np.random.default_rng([self._seed, run, 1])
         batches = self._replay.training_batches(BATCH_SIZE, order)
-        return runner.run(start, batches, marks, lambda: list(map(runner.score, self._parts)))
+        scorers = [runner.scorer(part) for part in self._parts]
+        return runner.run(start, batches, marks, lambda: [score() for score in scorers])
 
     def time(self, num_steps: int) -> Timing:
         """Time a few steps and a little scoring, once both are compiled."""
         runner, part = self.runner(num_steps), self._parts[0]
+        score = runner.scorer(part)
 
         def time_scoring() -> float:
             began = time.perf_counter()
-            runner.score(part)
+            score()
             return (time.perf_counter() - began) / len(part)
 
         batches = self._replay.training_batches(BATCH_SIZE, np.random.default_rng(0))

@@ -136,7 +136,9 @@ def training_curves(
         raise ValueError("`validation_data` must be inputs with labels. Received no labels.")
     structure = Structure(model, replay.first.x)
     runner = Runner(structure, replay.first)
-    steps, start_seconds = evenly_spaced(num_steps, num_points), []
+    score = runner.scorer(validation)
+    steps = evenly_spaced(num_steps, num_points)
+    start_seconds: list[float] = []
     plan = OWN_INITIALIZERS if priors is None else priors
 
     def scores() -> Iterator[float]:
@@ -147,7 +149,7 @@ def training_curves(
             start = make_draft(structure, replay.data, plan, for_start)
             start_seconds.append(time.perf_counter() - began)
             batches = replay.training_batches(batch_size, for_order, index * num_steps)
-            yield from runner.run(start, batches, steps, lambda: runner.score(validation))
+            yield from runner.run(start, batches, steps, score)
 
     values = list(progress(scores(), num_runs * len(steps), "point", verbose))
     metrics = ("R²" if each.is_regression else "accuracy" for each in runner.likelihoods)

@@ -29,6 +29,7 @@ from keras_gabor.start.draft import Draft
 from keras_gabor.start.penalties import recentred
 
 MAX_CHUNK_VALUES = 2**22  # The batches of one `fit` are in memory together.
+MAX_RESIDENT_VALUES = 2**20  # Examples up to this size stay on the device between scorings.
 ALL_STEPS = 2**30
 
 
@@ -141,12 +142,23 @@ class Runner:
         logits, result = self.structure.logits(x, weights)
         return logits, result.masks
 
-    def score(self, examples: Examples) -> float:
+    def scorer(self, examples: Examples) -> Callable[[], float]:
+        """Return a function that scores the copy, as it then is, on these examples."""
+
+        def load() -> Iterator[tuple[Batch, Any]]:
+            for _, batch in examples.batches(self.structure.batch_size):
+                yield batch, as_tensors(batch.x)
+
+        is_small = len(examples) * examples.read([0]).example_size <= MAX_RESIDENT_VALUES
+        resident = list(load()) if is_small else None
+        return lambda: self._score(resident or load())
+
+    def _score(self, batches: Iterable[tuple[Batch, Any]]) -> float:
         """Return the copy's accuracy or R², as a mean over its outputs."""
         values = [tensor_of(variable) for variable in self.copy.variables]
         totals = [(each, Scores(each.family)) for each in self.likelihoods]
-        for _, batch in examples.batches(self.structure.batch_size):
-            logits, masks = tree.map_structure(to_numpy, self._predict(values, as_tensors(batch.x)))
+        for batch, inputs in batches:
+            logits, masks = tree.map_structure(to_numpy, self._predict(values, inputs))
             for each, scores in totals:
                 targets, weights = each.read(batch, masks[each.index])
                 with np.errstate(all="ignore"):  # A run may diverge.
