@@ -42,11 +42,11 @@ def _unused_state(optimizer: keras.Optimizer) -> Weights:
     if not optimizer.built:
         return Weights((variable, tensor_of(variable)) for variable in optimizer.variables)
     if isinstance(optimizer, keras.optimizers.MultiOptimizer):  # Its config may hold a function.
-        zeros = [(variable, ops.zeros_like(variable)) for variable in optimizer.variables]
+        zeros = [(variable, ops.zeros_like(variable.value)) for variable in optimizer.variables]
         starts = [pair for inner in optimizer.optimizers for pair in _unused_state(inner)]
         return Weights([*zeros, *starts])
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):  # It may wrap one of those.
-        zeros = [(variable, ops.zeros_like(variable)) for variable in optimizer.variables]
+        zeros = [(variable, ops.zeros_like(variable.value)) for variable in optimizer.variables]
         scale = optimizer.dynamic_scale, ops.convert_to_tensor(optimizer.initial_scale, "float32")
         return Weights([*zeros, scale, *_unused_state(optimizer.inner_optimizer)])
     new = type(optimizer).from_config(optimizer.get_config())
