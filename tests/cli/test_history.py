@@ -28,7 +28,8 @@ def loaded(model, folder, data):
 
 
 def actions(notes):
-    return {name: note.action for name, note in notes.items() if note.action != "kept"}
+    changed = {key: note.action for key, note in notes.items() if note.action != "kept"}
+    return {getattr(key, "name", key): action for key, action in changed.items()}
 
 
 def network(use_bias=True, **stem):
