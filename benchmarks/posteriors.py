@@ -89,9 +89,9 @@ def evidence(model: Any, splits: Splits) -> dict[str, list[float]]:
     """Under each prior for the stem: the log evidence, and the test log likelihood."""
     x, y = (part[:1000] for part in splits.test)
     results = {}
-    for priors in ("he", "gabor"):
+    for name, priors in {"he": "he", "gabor": None}.items():
         posterior = kg.bayes.fit_laplace(model, *splits.train, layers="all", priors=priors)
-        results[priors] = [posterior.log_evidence, posterior.evaluate(x, y)["log_likelihood"]]
+        results[name] = [posterior.log_evidence, posterior.evaluate(x, y)["log_likelihood"]]
     return results
 
 

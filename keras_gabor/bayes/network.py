@@ -50,6 +50,10 @@ def join(values: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.ravel(value) for value in values]).astype("float32")
 
 
+def on_host(tensor: Tensor) -> np.ndarray:
+    return tensor if isinstance(tensor, np.ndarray) else to_numpy(tensor)
+
+
 def _as_it_is_now(layer: keras.layers.Normalization) -> Hook:
     """The layer reads a cache that `adapt` replaces, and not its weights."""
     # Copied, since on PyTorch the cache is a view of weights that are assigned in place.
@@ -79,7 +83,7 @@ class Padded:
 
     def to_host(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         # A layer inside `TimeDistributed` has several rows for each example, hence the ratio.
-        return [to_numpy(part)[: part.shape[0] * self.count // self.size] for part in tensors]
+        return [on_host(part)[: part.shape[0] * self.count // self.size] for part in tensors]
 
 
 class Network:

@@ -131,7 +131,8 @@ class Posterior:
             The `"total"` uncertainty, with its `"aleatoric"` and `"epistemic"` parts. They are
             entropies in nats, or in regression variances summed over the channels.
         """
-        return self._by_output(self._summarize(x, Forecast.uncertainty))
+        parts = self._summarize(x, Forecast.uncertainty)
+        return self._by_output(parts)
 
     def evaluate(
         self, x: object, y: object = None, sample_weight: object = None

@@ -42,3 +42,14 @@ def test_a_damaged_or_later_file_is_refused(tmp_path):
         file.writestr("posterior.json", '{"format": 3}')
     with pytest.raises(ValueError, match="later version"):
         kg.bayes.load_posterior(path)
+
+
+def test_what_is_written_is_format_2_as_it_was(tmp_path):
+    def settings(path):
+        with zipfile.ZipFile(path) as file:
+            return json.loads(file.read("posterior.json"))
+
+    for kind in ("laplace", "low_rank"):
+        path = SAVED / f"posterior_format_2_{kind}.zip"
+        kg.bayes.load_posterior(path).save(tmp_path / "again.zip")
+        assert settings(tmp_path / "again.zip") == settings(path)

@@ -4,9 +4,9 @@ A layer's curvature is the sum over examples and positions of `kron(a aᵀ, B)`,
 the curvature `B` at the layer's output. It is approximated by `kron(Σ tr(B) a aᵀ, Σ B / Σ tr(B))`,
 which is exact for one output, and wherever the `B` differ only in size.
 
-A hidden layer with many positions has its patches and their products made on the device. Heads, and
-layers with one row an example, send their inputs to the host, where the products have 64 bits. The
-curvature of a precise regression spans more than 32 can hold.
+A hidden layer with many positions has its patches and their products made where the model runs.
+Heads, and layers with one row an example, send their inputs to the host, where the products have 64
+bits: the curvature of a precise regression spans more than 32 can hold.
 """
 
 import dataclasses
@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from types import ModuleType
 
 import numpy as np
-from keras import ops
 
-from keras_gabor.backend import Tensor, compiled, to_numpy
+from keras_gabor.backend import Tensor
 from keras_gabor.bayes.forecasts import Normal, noise_variance
-from keras_gabor.bayes.laplace.kronecker import Factors, Gram, design, device_patches
+from keras_gabor.bayes.laplace.kronecker import Factors, Gram, design, patches_of
 from keras_gabor.bayes.laplace.taps import Tapped, Taps, gain_of
+from keras_gabor.bayes.network import on_host
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.network.slots import Slot
 
@@ -33,13 +33,13 @@ type _Fits = dict[int, tuple[np.ndarray, np.ndarray]]
 class _Sums:
     """The running factors of one layer."""
 
-    def __init__(self, slot: Slot, root: np.ndarray, is_diagonal: bool) -> None:
-        self._slot, self._root = slot, root
+    def __init__(self, taps: Taps, slot: Slot, root: np.ndarray, is_diagonal: bool) -> None:
+        self._xp, self._slot, self._root = taps.xp, slot, root
         self._inputs = Gram(slot.fan_in + (slot.bias is not None))
         self.outputs = Gram(slot.shape[-1], 1 if is_diagonal else None)
         self.diagonal: np.ndarray | None = None  # If set, the factor is this less `outputs`.
         self._trace = 0.0
-        self._products = compiled(self._multiply)
+        self._products = taps.compiled(self._multiply)
 
     def design(self, patches: Tensor, xp: ModuleType = np) -> Tensor:
         return design(patches, self._root, self._slot.bias is not None, xp)
@@ -51,22 +51,22 @@ class _Sums:
     def add_call(self, maps: Tensor, gradients: list[Tensor]) -> None:
         """Add one call of the layer, given the gradient at its response for each direction."""
         if len(maps.shape) == 2:
-            stacked = np.stack([to_numpy(part) for part in gradients])
+            stacked = np.stack([on_host(part) for part in gradients])
             self.outputs.add(stacked.reshape(-1, stacked.shape[-1]))
-            self.add_inputs(self.design(to_numpy(maps)), np.sum(stacked**2, axis=(0, 2)))
+            self.add_inputs(self.design(on_host(maps)), np.sum(stacked**2, axis=(0, 2)))
             return
         inputs, outputs, trace = self._products(maps, gradients)
         self._inputs.add_product(inputs)
         self.outputs.add_product(outputs)
-        self._trace += float(to_numpy(trace))
+        self._trace += float(on_host(trace))
 
     def _multiply(self, maps: Tensor, gradients: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        width = self._slot.shape[-1]
-        stacked = ops.reshape(ops.stack(gradients), (len(gradients), -1, width))
-        traces = ops.sum(ops.square(stacked), axis=(0, 2))
-        rows = self.design(device_patches(self._slot.layer, maps), ops)
-        inputs = self._inputs.product(rows * ops.sqrt(traces)[:, None])
-        return inputs, self.outputs.product(ops.reshape(stacked, (-1, width))), ops.sum(traces)
+        xp, width = self._xp, self._slot.shape[-1]
+        stacked = xp.reshape(xp.stack(gradients), (len(gradients), -1, width))
+        traces = xp.sum(xp.square(stacked), axis=(0, 2))
+        rows = self.design(patches_of(self._slot.layer, maps, xp), xp)
+        inputs = self._inputs.product(rows * xp.sqrt(traces)[:, None], xp)
+        return inputs, self.outputs.product(xp.reshape(stacked, (-1, width)), xp), xp.sum(traces)
 
     def factors(self) -> Factors:
         values, basis = self.outputs.decompose(self.diagonal)
@@ -113,7 +113,7 @@ class Curvature:
         self._likelihoods = taps.network.likelihoods
         uncoupled = [linear[i] for i in linear if not self._likelihoods[i].family.is_coupled]
         self._sums = [
-            _Sums(slot, root, is_diagonal=self._has_only_heads and index in uncoupled)
+            _Sums(taps, slot, root, is_diagonal=self._has_only_heads and index in uncoupled)
             for index, (slot, root) in enumerate(zip(taps.slots, roots, strict=True))
         ]
         self.gradients: dict[int, np.ndarray] = {}

@@ -10,9 +10,9 @@ from types import ModuleType
 
 import keras
 import numpy as np
-from keras import ops
 
-from keras_gabor.backend import Tensor, to_numpy
+from keras_gabor.backend import Tensor
+from keras_gabor.bayes.network import on_host
 from keras_gabor.network.patches import Patches
 from keras_gabor.network.slots import Slot
 
@@ -21,7 +21,7 @@ MAX_WHOLE_WIDTH = 4097
 BLOCK_WIDTH = 512
 MEDIAN_SQUARE = 0.455  # Of a standard normal.
 MIN_BUFFERED_ROWS = 1024  # Adding fewer rows to a wide factor is bound by memory, not arithmetic.
-MAX_DEVICE_TERMS = 16  # How many products are added in 32 bits before they join the sum.
+MAX_PENDING_PRODUCTS = 16  # How many products are added in 32 bits before they join the sum.
 
 
 def _in_blocks(rows: Tensor, num_blocks: int, size: int, xp: ModuleType = np) -> Tensor:
@@ -44,18 +44,18 @@ class Gram:
         self._size = block_width or (width if width <= MAX_WHOLE_WIDTH else BLOCK_WIDTH)
         self._blocks = np.zeros((math.ceil(width / self._size), self._size, self._size))
         self._buffer: list[np.ndarray] = []
-        self._on_device: Tensor = 0.0
-        self._num_terms = 0
+        self._pending: Tensor = 0.0
+        self._num_pending = 0
 
-    def product(self, rows: Tensor) -> Tensor:
-        """Return what some rows on the device add to the sum. This can be compiled."""
-        blocks = _in_blocks(rows, len(self._blocks), self._size, ops)
-        return ops.einsum("bri,brj->bij", blocks, blocks)
+    def product(self, rows: Tensor, xp: ModuleType) -> Tensor:
+        """Return what some rows add to the sum, in 32 bits. This can be compiled."""
+        blocks = _in_blocks(rows, len(self._blocks), self._size, xp)
+        return xp.swapaxes(blocks, 1, 2) @ blocks
 
     def add_product(self, product: Tensor) -> None:
-        self._on_device = self._on_device + product
-        self._num_terms += 1
-        if self._num_terms >= MAX_DEVICE_TERMS:
+        self._pending = self._pending + product
+        self._num_pending += 1
+        if self._num_pending >= MAX_PENDING_PRODUCTS:
             self._flush()
 
     def add(self, rows: np.ndarray) -> None:
@@ -64,9 +64,9 @@ class Gram:
             self._flush()
 
     def _flush(self) -> None:
-        if self._num_terms:
-            self._blocks += to_numpy(self._on_device)
-            self._on_device, self._num_terms = 0.0, 0
+        if self._num_pending:
+            self._blocks += on_host(self._pending)
+            self._pending, self._num_pending = 0.0, 0
         if not self._buffer:
             return
         parts = _in_blocks(np.concatenate(self._buffer), len(self._blocks), self._size)
@@ -105,18 +105,17 @@ def design(patches: Tensor, root: np.ndarray, has_bias: bool, xp: ModuleType = n
     return xp.concatenate([rows, xp.ones_like(rows[:, :1])], axis=1) if has_bias else rows
 
 
-def device_patches(layer: keras.Layer, maps: Tensor) -> Tensor:
+def patches_of(layer: keras.Layer, maps: Tensor, xp: ModuleType) -> Tensor:
     """Return what a layer multiplies by its kernel, with a row for each position."""
     count, *sides, channels = maps.shape
-    maps = ops.cast(maps, "float32")
     if not hasattr(layer, "kernel_size"):
-        return ops.reshape(maps, (-1, channels))
+        return xp.reshape(maps, (-1, channels))
     # The patches of the pixels' own numbers say which to gather. Padding gets the number 0.
     numbers = np.arange(1, math.prod(sides) + 1, dtype="int32").reshape(1, *sides, 1)
     patches = Patches(layer, numbers)
     indices = patches.take(np.arange(len(patches)))
-    pixels = ops.pad(ops.reshape(maps, (count, -1, channels)), [(0, 0), (1, 0), (0, 0)])
-    return ops.reshape(ops.take(pixels, indices.ravel(), axis=1), (count * len(indices), -1))
+    pixels = xp.pad(xp.reshape(maps, (count, -1, channels)), [(0, 0), (1, 0), (0, 0)])
+    return xp.reshape(xp.take(pixels, indices.ravel(), axis=1), (count * len(indices), -1))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

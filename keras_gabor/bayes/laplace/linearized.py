@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, override
 
 import numpy as np
-from keras import ops, tree
 
-from keras_gabor.backend import Tensor, compiled, to_numpy
+from keras_gabor.backend import Tensor
 from keras_gabor.bayes.approximations import NormalWeights
 from keras_gabor.bayes.forecasts import Forecast, Normal
-from keras_gabor.bayes.laplace.kronecker import Factors, design, device_patches, rotate
+from keras_gabor.bayes.laplace.kronecker import Factors, design, patches_of, rotate
 from keras_gabor.bayes.laplace.taps import ByLayer, Taps, gain_of
-from keras_gabor.bayes.network import Network, Outputs, join
+from keras_gabor.bayes.network import Network, Outputs, join, on_host
 from keras_gabor.network.slots import Kernels, Slot
 
 # Up to this many outputs get a backward pass each. The variance of more is estimated from draws.
@@ -82,57 +81,52 @@ class _AtHeads:
         return tapped.outputs, variances
 
 
-def _rotated_calls(calls: list[Tensor], basis: Tensor, count: int) -> Tensor:
-    """Rotate the rows of a layer's calls, and join them as `(examples, positions, width)`."""
-    parts = [rotate(ops.reshape(part, (-1, part.shape[-1])), basis, ops) for part in calls]
-    return ops.concatenate([ops.reshape(part, (count, -1, part.shape[1])) for part in parts], 1)
-
-
-def _layer_variance(inputs: Tensor, gradients: Tensor, variances: Tensor) -> Tensor:
-    """One layer's share of one output's variance, `(candidates, examples)`."""
-    if inputs.shape[1] == 1:  # The Jacobian is an outer product, and need not be formed.
-        return ops.sum((ops.square(inputs[:, 0]) @ variances) * ops.square(gradients[:, 0]), -1)
-    step, shares = max(MAX_JACOBIAN_VALUES // math.prod(variances.shape[1:]), 1), []
-    for start in range(0, inputs.shape[0], step):
-        rows = slice(start, start + step)
-        jacobians = ops.einsum("epi,epo->eio", inputs[rows], gradients[rows])
-        shares.append(ops.einsum("cio,eio->ce", variances, ops.square(jacobians)))
-    return ops.concatenate(shares, axis=1)
-
-
 class _ByJacobians:
-    """The moments of a few outputs, from a backward pass for each. All of it is on the device."""
+    """The moments of a few outputs, from a backward pass for each. Only they reach the host."""
 
     def __init__(self, taps: Taps, candidates: list[list[Factors]]) -> None:
         self._taps, self._layers = taps, candidates[0]
-        self._input_bases = [ops.convert_to_tensor(each.input_basis) for each in self._layers]
-        self._output_bases = [ops.convert_to_tensor(each.output_basis) for each in self._layers]
-        self._variances = [
-            ops.convert_to_tensor(np.stack([factors.variances for factors in layer]))
-            for layer in zip(*candidates, strict=True)
-        ]
-        self._rotated_inputs = compiled(self._rotate_inputs)
-        self._variance = compiled(self._sum_layers)
+        self._input_bases = taps.placed([factors.input_basis for factors in self._layers])
+        self._output_bases = taps.placed([factors.output_basis for factors in self._layers])
+        by_layer = zip(*candidates, strict=True)
+        self._variances = taps.placed([np.stack([f.variances for f in each]) for each in by_layer])
+        self._rotated_inputs = taps.compiled(self._rotate_inputs)
+        self._variance = taps.compiled(self._sum_layers)
+
+    def _rotate_calls(self, calls: list[Tensor], basis: Tensor, count: int) -> Tensor:
+        """Rotate the rows of a layer's calls, and join them as `(examples, positions, width)`."""
+        xp = self._taps.xp
+        parts = [rotate(xp.reshape(part, (-1, part.shape[-1])), basis, xp) for part in calls]
+        return xp.concatenate([xp.reshape(part, (count, -1, part.shape[1])) for part in parts], 1)
 
     def _rotate_inputs(self, maps: ByLayer, bases: list[Tensor], examples: Tensor) -> list[Tensor]:
-        rotated = []
+        xp, rotated = self._taps.xp, []
         for index, slot in enumerate(self._taps.slots):
             root, has_bias = self._layers[index].prior_root, slot.bias is not None
-            patches = [device_patches(slot.layer, part) for part in maps[index]]
-            rows = [design(part, root, has_bias, ops) for part in patches]
-            rotated.append(_rotated_calls(rows, bases[index], examples.shape[0]))
+            rows = [design(patches_of(slot.layer, m, xp), root, has_bias, xp) for m in maps[index]]
+            rotated.append(self._rotate_calls(rows, bases[index], examples.shape[0]))
         return rotated
 
-    def _sum_layers(
-        self, inputs: list[Tensor], gradients: ByLayer, bases: list[Tensor], variances: list[Tensor]
+    def _share(
+        self, inputs: Tensor, calls: list[Tensor], basis: Tensor, variances: Tensor
     ) -> Tensor:
-        count = inputs[0].shape[0]
-        rotated = [_rotated_calls(*pair, count) for pair in zip(gradients, bases, strict=True)]
-        return sum(map(_layer_variance, inputs, rotated, variances))
+        """One layer's share of one output's variance, `(candidates, examples)`."""
+        xp, gradients = self._taps.xp, self._rotate_calls(calls, basis, inputs.shape[0])
+        if inputs.shape[1] == 1:  # The Jacobian is an outer product, and need not be formed.
+            return xp.sum((xp.square(inputs[:, 0]) @ variances) * xp.square(gradients[:, 0]), -1)
+        step, shares = max(MAX_JACOBIAN_VALUES // math.prod(variances.shape[1:]), 1), []
+        for start in range(0, inputs.shape[0], step):
+            rows = slice(start, start + step)
+            jacobians = xp.swapaxes(inputs[rows], 1, 2) @ gradients[rows]
+            shares.append(xp.tensordot(variances, xp.square(jacobians), ((1, 2), (1, 2))))
+        return xp.concatenate(shares, axis=1)
+
+    def _sum_layers(self, *by_layer: list[Tensor]) -> Tensor:
+        return sum(map(self._share, *by_layer))
 
     def __call__(self, x: Any) -> tuple[Outputs, list[np.ndarray]]:
         inputs, outputs, maps = self._taps.forward(x)
-        rotated = self._rotated_inputs(maps, self._input_bases, tree.flatten(inputs.x)[0])
+        rotated = self._rotated_inputs(maps, self._input_bases, self._taps.xp.zeros((inputs.size,)))
         variances = []
         for likelihood in self._taps.network.likelihoods:
             shape, columns = outputs.parameters[likelihood.index].shape, []
@@ -141,7 +135,7 @@ class _ByJacobians:
                 directions[likelihood.index] += likelihood.family.centred(unit.reshape(shape[1:]))
                 gradients = self._taps.backward(inputs, directions)
                 column = self._variance(rotated, gradients, self._output_bases, self._variances)
-                columns.append(to_numpy(column)[:, : inputs.count])
+                columns.append(on_host(column)[:, : inputs.count])
             squares = np.stack(columns, axis=-1).reshape(-1, *shape)
             variances.append(likelihood.family.shared_variance(squares))
         return outputs, variances

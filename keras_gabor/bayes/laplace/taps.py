@@ -1,27 +1,31 @@
 """Reading the inputs of some layers, and the gradients at their responses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import scipy
-from keras import ops
+from keras import ops, tree
 
-from keras_gabor.backend import Tensor, dtype_of, pullback, widen
-from keras_gabor.bayes.network import Network, Outputs, Padded
+from keras_gabor.backend import Tensor, compiled, dtype_of, pullback
+from keras_gabor.bayes.network import Network, Outputs, Padded, on_host
 from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.network.hooks import channels_last
 from keras_gabor.network.patches import Patches
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.weights import Weights
 
-# For each layer, a tensor for each of its calls, with channels last. They stay on the device.
+# For each layer, a tensor for each of its calls, with channels last. It is of the kind of `xp`.
 type ByLayer = list[list[Tensor]]
 
 TOLERANCE = 0.05  # As a share of the outputs' range. Loose enough for bfloat16.
 MAX_LOGIT = 10.0  # A larger one cannot be read back from a probability in 32 bits.
+
+
+def is_on_accelerator(tensor: Tensor) -> bool:
+    return "cpu" not in str(tensor.device).lower()
 
 
 class Tapped(NamedTuple):
@@ -33,29 +37,43 @@ class Tapped(NamedTuple):
 
 
 class Taps:
-    """Runs a network while it watches some Dense and convolution layers."""
+    """Runs a network while it watches some Dense and convolution layers.
+
+    Attributes:
+        xp: What computes with the layers' tensors. On an accelerator it is `keras.ops`, so that
+            they stay there. On a CPU it is NumPy, which is as fast and needs no compiling.
+    """
 
     def __init__(self, network: Network, slots: Sequence[Slot]) -> None:
         self.network, self.slots = network, list(slots)
         self._layers = [slot.layer for slot in slots]
+        self.xp = ops if is_on_accelerator(network.weights[slots[0].kernel]) else np
         self._forward = network.compiled(self._watch)
         self._backward = network.compiled(self._differentiate)
+
+    def compiled[Result](self, function: Callable[..., Result]) -> Callable[..., Result]:
+        return function if self.xp is np else compiled(function, self.network.jit_compile)
+
+    def placed[Arrays](self, arrays: Arrays) -> Arrays:
+        """Make arrays or tensors fit for `xp`."""
+        return tree.map_structure(on_host if self.xp is np else ops.convert_to_tensor, arrays)
 
     def forward(self, x: Any) -> Tapped:
         inputs = self.network.padded(x)
         outputs, maps = self._forward(self.network.weights, inputs.x)
-        return Tapped(inputs, Outputs(*map(inputs.to_host, outputs)), maps)
+        return Tapped(inputs, Outputs(*map(inputs.to_host, outputs)), self.placed(maps))
 
     def backward(self, inputs: Padded, directions: list[np.ndarray]) -> ByLayer:
         """Return the gradients of `sum(parameters * directions)`. Those of padding are zero."""
         rows = np.hstack([part.reshape(inputs.count, -1) for part in directions], dtype="float32")
         rows = np.pad(rows, [(0, inputs.size - inputs.count), (0, 0)])
-        return self._backward(self.network.weights, inputs.x, ops.convert_to_tensor(rows))
+        gradients = self._backward(self.network.weights, inputs.x, ops.convert_to_tensor(rows))
+        return self.placed(gradients)
 
     def _watch(self, weights: Weights, x: Tensor) -> tuple[Outputs, ByLayer]:
         outputs, result = self.network.run(weights, x, watch=self._layers)
         return outputs, [
-            [widen(channels_last(layer, call.inputs)) for call in result.calls[layer]]
+            [ops.cast(channels_last(layer, call.inputs), "float32") for call in result.calls[layer]]
             for layer in self._layers
         ]
 
