@@ -1,4 +1,7 @@
 import numpy as np
+import pytest
+
+pytestmark = pytest.mark.tensorflow  # ArviZ is installed along with TFP.
 
 
 def test_r_hat_sees_chains_of_unequal_spread():
