@@ -34,7 +34,7 @@ class Correlation(Estimate):
     Example:
         >>> model = keras.Sequential([keras.layers.Dense(2)])
         >>> x = np.array([[1.0, 0], [2, 0], [0, 1], [0, 2]])
-        >>> result = kg.diagnostics.activation_correlation(model, x, [0, 0, 1, 1], seed=0)
+        >>> result = kg.diagnostics.activation_correlation(model, x, [0, 0, 1, 1], verbose=False)
         >>> print(result.same_class)
         1.000 ± 0.000 (500 draws)
     """
@@ -105,7 +105,8 @@ def activation_correlation(
     Example:
         >>> (x, y), _ = kg.data.load_sample()
         >>> model = kg.data.paper_cnn((28, 28, 1))
-        >>> result = kg.diagnostics.activation_correlation(model, x[:99] / 255, y[:99], seed=0)
+        >>> brief = {"num_draws": 20, "seed": 0, "verbose": False}
+        >>> result = kg.diagnostics.activation_correlation(model, x[:99] / 255, y[:99], **brief)
         >>> bool(result.same_class.mean > result.different_class.mean)
         True
     """

@@ -64,7 +64,8 @@ def predictive_entropy(
     Example:
         >>> (x, y), _ = kg.data.load_sample()
         >>> model = kg.data.paper_cnn((28, 28, 1))
-        >>> entropy = kg.diagnostics.predictive_entropy(model, x[:200] / 255, num_draws=20, seed=0)
+        >>> brief = {"num_draws": 20, "seed": 0, "verbose": False}
+        >>> entropy = kg.diagnostics.predictive_entropy(model, x[:200] / 255, **brief)
         >>> bool(0 < entropy.mean < np.log(10))
         True
     """
@@ -112,7 +113,8 @@ def cappa(
     Example:
         >>> (x, y), _ = kg.data.load_sample()
         >>> model = kg.data.paper_cnn((28, 28, 1))
-        >>> result = kg.diagnostics.cappa(model, x[:200] / 255, y[:200], num_draws=20, seed=0)
+        >>> brief = {"num_draws": 20, "seed": 0, "verbose": False}
+        >>> result = kg.diagnostics.cappa(model, x[:200] / 255, y[:200], **brief)
         >>> bool(0.1 < result.mean < 0.5)
         True
     """

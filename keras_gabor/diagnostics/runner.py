@@ -48,7 +48,9 @@ def _fit(model: keras.Model, chunk: list[Batch]) -> None:
     # PyTorch has no `steps_per_execution`, and in JAX's loop a CPU convolves far more slowly.
     data = (arguments(batch) for batch in chunk)
     if keras.backend.backend() == "tensorflow":
-        model.steps_per_execution = ALL_STEPS
+        # Keras's loop over several steps fails where batch norm has several replicas.
+        is_replicated = model.distribute_strategy.num_replicas_in_sync > 1
+        model.steps_per_execution = 1 if is_replicated else ALL_STEPS
         tf_data = importlib.import_module("tensorflow").data
         stack = chunk[0].map(lambda *arrays: np.stack(arrays), *chunk[1:])
         options = tf_data.Options()  # Tuning so short a pipeline costs more than it saves.

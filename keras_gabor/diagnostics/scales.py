@@ -31,8 +31,8 @@ class LayerScale:
 
     Example:
         >>> model = keras.Sequential([keras.layers.Dense(2, name="only")])
-        >>> kg.diagnostics.activation_scales(model, np.eye(3), num_draws=5)["only"].values.shape
-        (5,)
+        >>> kg.diagnostics.activation_scales(model, np.eye(3), verbose=False)["only"].values.shape
+        (20,)
     """
 
     mean: float
@@ -53,7 +53,7 @@ class Scales(dict[str, LayerScale]):
     Example:
         >>> model = keras.Sequential([keras.layers.Dense(2, name="only")])
         >>> tiny = kg.VarianceScalingPrior(1e-8)
-        >>> kg.diagnostics.activation_scales(model, np.eye(3), priors=tiny).dies
+        >>> kg.diagnostics.activation_scales(model, np.eye(3), priors=tiny, verbose=False).dies
         'only'
     """
 
@@ -128,7 +128,7 @@ def activation_scales(
         >>> model = keras.Sequential([keras.Input((400,)), keras.layers.Dense(400, name="wide")])
         >>> unit = {"wide": kg.VarianceScalingPrior(1.0, mode="none")}
         >>> x = np.random.default_rng(0).normal(size=(100, 400))
-        >>> kg.diagnostics.activation_scales(model, x, priors=unit).explodes
+        >>> kg.diagnostics.activation_scales(model, x, priors=unit, verbose=False).explodes
         'wide'
     """
     draws = Draws(model, x, None, priors)

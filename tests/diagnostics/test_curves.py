@@ -5,7 +5,7 @@ import itertools
 import keras
 import numpy as np
 import pytest
-from helpers import LOSS, assert_same, stack, value
+from helpers import LOSS, assert_same, in_new_process, stack, value
 from keras import layers, ops, optimizers
 
 import keras_gabor as kg
@@ -279,3 +279,25 @@ def test_a_stateful_model_needs_batches_of_its_size():
     assert not value(recurrent.states[0]).any()
     with pytest.raises(ValueError, match="batches of 8"):
         training_curves(model, x, Y, **options)
+
+
+@pytest.mark.tensorflow
+def test_a_mirrored_model_with_batch_norm_trains():
+    printed = in_new_process("""
+        import keras, numpy as np, tensorflow as tf
+        import keras_gabor as kg
+
+        [cpu] = tf.config.list_physical_devices("CPU")
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        x = np.random.default_rng(0).normal(size=(80, 3))
+        y = x.argmax(axis=1)
+        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+            body = [keras.layers.BatchNormalization(), keras.layers.Dense(3, "softmax")]
+            model = keras.Sequential([keras.Input((3,)), *body])
+            model.compile(keras.optimizers.Adam(0.2), "sparse_categorical_crossentropy")
+        brief = {"priors": None, "num_runs": 1, "num_steps": 20, "seed": 0, "verbose": False}
+        curves = kg.diagnostics.training_curves(model, x, y, validation_split=0.2, **brief)
+        print(curves.mean[-1])
+    """)
+    assert float(printed) > 0.8
