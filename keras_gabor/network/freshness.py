@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
-from keras import Layer, Variable, tree
+from keras import Layer, tree
 
 from keras_gabor.backend import eager, to_numpy
 from keras_gabor.network.flow import Flow
@@ -19,12 +19,10 @@ from keras_gabor.network.forward import forward
 from keras_gabor.network.kinds import kind_of
 from keras_gabor.network.optimizers import has_stepped
 from keras_gabor.network.signs import Sign, sign_of
-from keras_gabor.network.slots import named_layers, own_weights
+from keras_gabor.network.slots import float_weights, named_layers, own_weights, parameters
 from keras_gabor.network.traces import culprits
 from keras_gabor.network.weights import Weights
 
-# A pass in training mode moves these, though nothing has been learned.
-STATISTICS = ("moving_", "renorm_", "vector_u")
 ROUNDING = 1e-4  # As a share of an output's size. Two passes on a GPU may differ by this much.
 
 # A checksum of each layer that `initialize` set in this program. Nothing is put in the model.
@@ -46,16 +44,8 @@ class State(enum.StrEnum):
         return self in (State.FRESH, State.STARTED, State.UNKNOWN)
 
 
-def _float_weights(layer: Layer) -> list[Variable]:
-    return [weight for weight in own_weights(layer) if "float" in weight.dtype]
-
-
-def _parameters(layer: Layer) -> list[Variable]:
-    return [weight for weight in _float_weights(layer) if not weight.name.startswith(STATISTICS)]
-
-
 def _checksum(layer: Layer) -> int:
-    arrays = (np.ascontiguousarray(to_numpy(weight)) for weight in _parameters(layer))
+    arrays = (np.ascontiguousarray(to_numpy(weight)) for weight in parameters(layer))
     return hash(tuple(zlib.crc32(array.data) for array in arrays))
 
 
@@ -106,7 +96,7 @@ def _beneath(flow: Flow, fresh: list[Layer], trained: list[Layer]) -> list[Layer
 
     def responses(disturbed: Sequence[Layer]) -> list[np.ndarray]:
         weights = Weights()
-        for weight in (weight for layer in disturbed for weight in _float_weights(layer)):
+        for weight in (weight for layer in disturbed for weight in float_weights(layer)):
             factors, shifts = random.uniform(0.5, 1.5, (2, *weight.shape)).astype("float32")
             weights[weight] = to_numpy(weight) * factors + shifts / 10
         calls = eager(forward)(flow.model, flow.example, weights, watch=watched).calls
@@ -128,7 +118,7 @@ def layer_states(flow: Flow) -> dict[Layer, State]:
     """Return the state of each layer that has weights of its own. The model may be one of them."""
     layers = [layer for layer in [*flow.layers.values(), flow.model] if own_weights(layer)]
     signs = {
-        layer: {sign_of(layer, weight) for weight in _parameters(layer)}
+        layer: {sign_of(layer, weight) for weight in parameters(layer)}
         for layer in layers
         if not is_as_started(layer)
     }
@@ -140,7 +130,7 @@ def layer_states(flow: Flow) -> dict[Layer, State]:
             continue
         # A normalization trains along with the kernel before it.
         is_normalized = kind_of(following).name in ("batch_norm", "normalization")
-        has_witness = Sign.CONSTANT in signs[layer] or not _parameters(layer)
+        has_witness = Sign.CONSTANT in signs[layer] or not parameters(layer)
         has_witness |= is_normalized and signs.get(following) == {Sign.CONSTANT}
         states[layer] = _state(signs[layer], has_witness, was_built_here, stepped)
 

@@ -11,7 +11,7 @@ from keras import Layer, Variable, initializers
 from keras_gabor.backend import Shape, to_numpy
 from keras_gabor.internals import compute_fans, einsum_initializer
 from keras_gabor.network.kinds import kind_of
-from keras_gabor.network.slots import own_weights
+from keras_gabor.network.slots import own_weights, parameters
 from keras_gabor.priors.base import Prior
 
 CONSTANTS = (initializers.Zeros, initializers.Ones, initializers.Constant, initializers.Identity)
@@ -83,6 +83,12 @@ def own_start(layer: Layer, seed: int) -> list[tuple[Variable, np.ndarray]] | No
 
     It returns None if the layer cannot be built again.
     """
+    weights = own_weights(layer)
+    constants = [(weight, constant_start(layer, weight)) for weight in weights]
+    known = [(weight, start) for weight, start in constants if start is not None]
+    # Building a layer is slow, and a normalization needs none of it.
+    if len(known) == len(weights) and all(weight.trainable for weight in parameters(layer)):
+        return known
     state = random.getstate()
     random.seed(seed)  # Keras seeds its initializers from Python's generator.
     try:
@@ -92,7 +98,7 @@ def own_start(layer: Layer, seed: int) -> list[tuple[Variable, np.ndarray]] | No
         return None
     finally:
         random.setstate(state)
-    weights, starts = own_weights(layer), own_weights(twin)
+    starts = own_weights(twin)
     if [start.shape for start in starts] != [weight.shape for weight in weights]:
         return None
     # A weight that is made untrainable holds state, such as a moving mean. LoRA's holds the model.

@@ -17,6 +17,8 @@ from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.priors.kernels import prior_shape, relayout
 
 MAX_NAMES_SHOWN = 20
+# A pass in training mode moves these weights, though nothing has been learned.
+STATISTICS = ("moving_", "renorm_", "vector_u")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,6 +115,14 @@ def own_weights(layer: Layer) -> list[keras.Variable]:
     """The weights that a layer made itself, and not through the layers that it holds."""
     inner = {id(weight) for child in sublayers(layer) for weight in child.weights}
     return [weight for weight in layer.weights if id(weight) not in inner]
+
+
+def float_weights(layer: Layer) -> list[keras.Variable]:
+    return [weight for weight in own_weights(layer) if "float" in weight.dtype]
+
+
+def parameters(layer: Layer) -> list[keras.Variable]:
+    return [weight for weight in float_weights(layer) if not weight.name.startswith(STATISTICS)]
 
 
 def _walk(parent: Layer, prefix: str, loop: Layer | None) -> Iterator[tuple[str, Layer, Layer]]:

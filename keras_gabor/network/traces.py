@@ -17,7 +17,7 @@ from keras import Layer, ops, tree
 
 from keras_gabor.backend import Shape, Tensor, dtype_of, eager, to_numpy
 from keras_gabor.network.forward import forward
-from keras_gabor.network.hooks import Hook, leaves
+from keras_gabor.network.hooks import leaves
 from keras_gabor.network.kinds import is_channels_first, kind_of
 
 EXACT_FACTORS = (2, 4, 8, 16, 32)  # Multiplying by these rounds nothing, even in 16 bits.
@@ -77,11 +77,7 @@ def _has_kernel(layer: Layer) -> bool:
     return kind_of(layer).is_loop or any(name in dir(layer) for name in names)
 
 
-def _pass_on(layer: Layer, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
-    return inputs
-
-
-def _normalize(layer: Layer, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
+def _normalize(inputs: Tensor) -> Tensor:
     return ops.divide_no_nan(inputs, ops.max(ops.abs(inputs)))
 
 
@@ -94,6 +90,8 @@ class Tracer:
         self._kernel_layers = {layer for layer in self._leaves if _has_kernel(layer)}
         # A layer's real output for each shape of input. Later runs need only its shape and type.
         self._outputs: dict[tuple[Layer, Shape], Any] = {}
+        # Batch norm's output for each input. It is the slowest layer left, and few inputs change.
+        self._normalized: dict[tuple[Layer, int], Tensor] = {}
         self.output_shapes: dict[Layer, Shape] = {}
 
     def __call__(
@@ -120,6 +118,7 @@ class Tracer:
         """
         trace, changed, given = Trace(), set(changed), given or {}
         factors = dict(zip(scaled, itertools.cycle(EXACT_FACTORS)))
+        replacements = dict.fromkeys(skipped, ops.copy) | dict.fromkeys(normalizing, _normalize)
         example = self._example if example is None else example
 
         def stand_in(layer: Layer, output: Tensor) -> Tensor:
@@ -150,7 +149,8 @@ class Tracer:
                 image = shape[1:]
                 trace.flattened[None] = image[1:] + image[:1] if is_channels_first(layer) else image
             if kind == "batch_norm" or layer in self._kernel_layers:
-                trace.inputs.setdefault(layer, zlib.crc32(to_numpy(first).tobytes()))
+                checksum = zlib.crc32(to_numpy(first).tobytes())
+                trace.inputs.setdefault(layer, checksum)
             if layer in self._kernel_layers:
                 trace.flattened[layer] = trace.flattened.pop(None, ())
                 trace.last = layer
@@ -158,6 +158,12 @@ class Tracer:
                     self._outputs[layer, shape] = call(*args, **kwargs)
                 real = self._outputs[layer, shape]
                 outputs = tree.map_structure(lambda output: stand_in(layer, output), real)
+            elif layer in replacements:
+                outputs = replacements[layer](first)
+            elif kind == "batch_norm":
+                if (layer, checksum) not in self._normalized:
+                    self._normalized[layer, checksum] = call(*args, **kwargs)
+                outputs = self._normalized[layer, checksum]
             else:
                 outputs = call(*args, **kwargs)
             tensors = filter(ops.is_tensor, tree.flatten(outputs))
@@ -165,9 +171,7 @@ class Tracer:
             trace.sizes_before.setdefault(layer, trace.size)
             return outputs
 
-        hooks: list[tuple[Layer, Hook]] = [(layer, _pass_on) for layer in skipped]
-        hooks += [(layer, _normalize) for layer in normalizing]
-        hooks += [(layer, hook) for layer in self._leaves]
+        hooks = [(layer, hook) for layer in self._leaves]
         result = eager(forward)(self._model, example, hooks=hooks, noise=training)
         if self._leaves and not trace.input_shapes:
             raise RuntimeError(
