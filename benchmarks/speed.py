@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import ops
 
 import keras_gabor as kg
 from benchmarks.harness import Harness, table, time_in_turn
@@ -14,7 +14,6 @@ from benchmarks.workloads import WORKLOADS
 from keras_gabor.backend import compiled
 
 CIFAR = (32, 32, 3)
-LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def images(count: int, side: int = 32) -> tuple[np.ndarray, np.ndarray]:
@@ -58,35 +57,6 @@ def diagnostic(
         lambda: kg.diagnostics.predictive_entropy(model, x, verbose=False), base, 3
     )
     return [50 * seconds, relative / 50] if rebuild else [seconds, relative]
-
-
-def fit_steps(model: keras.Model, num_steps: int = 50) -> Callable[[], Any]:
-    """A warmed-up call that trains for `num_steps`, with little of `fit`'s own overhead."""
-    side = model.input_shape[1]
-    x, y = images(num_steps * (64 if side == 32 else 8), side)
-    model.compile(
-        "adam", LOSS, steps_per_execution=1 if keras.backend.backend() == "torch" else num_steps
-    )
-    call = functools.partial(model.fit, x, y, len(x) // num_steps, verbose=0)
-    call()
-    return call
-
-
-def stem_net(
-    filters: int, size: int, side: int = 32, kind: Any = layers.Conv2D, **options: Any
-) -> Any:
-    stem = kind(filters, size, 2, activation="relu", **options)
-    body = [stem, layers.MaxPooling2D(), layers.Flatten(), layers.Dense(10)]
-    return keras.Sequential([keras.Input((side, side, 3)), *body])
-
-
-def penalty(*shape: int) -> list[float]:
-    ours, base = (stem_net(*shape, kernel_regularizer=r) for r in (kg.GaborRegularizer(), "l2"))
-    return ratio(fit_steps(ours), fit_steps(base), 11)
-
-
-def gabor_layer() -> list[float]:
-    return ratio(fit_steps(stem_net(16, 7, kind=kg.GaborConv2D)), fit_steps(stem_net(16, 7)), 11)
 
 
 def main() -> None:

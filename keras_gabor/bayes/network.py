@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_gabor.backend import Tensor, as_tensors, compiled, tensor_of, to_numpy, widen
+from keras_gabor.backend import Tensor, as_tensors, tensor_of, to_numpy, widen
 from keras_gabor.bayes.likelihoods import read_rows, with_noise
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.likelihoods.likelihood import Likelihood
@@ -20,7 +20,7 @@ from keras_gabor.network.forward import Pass
 from keras_gabor.network.hooks import Hook, call_altered
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.structure import Structure
-from keras_gabor.network.weights import Weights
+from keras_gabor.network.weights import Weights, compiled_for
 
 # A small network runs faster on larger batches, while they hold no more activations than this.
 CACHED_ACTIVATIONS = 2**22
@@ -165,13 +165,7 @@ class Network:
 
     def compiled[Result](self, function: Callable[..., Result]) -> Callable[..., Result]:
         """Compile a function whose first argument is a value for every weight."""
-        variables = [variable for variable, _ in self.weights]
-
-        def of_tensors(tensors: list[Tensor], *arguments: Tensor) -> Result:
-            return function(Weights(zip(variables, tensors, strict=True)), *arguments)
-
-        run = compiled(of_tensors, self.jit_compile)
-        return lambda weights, *arguments: run([tensor for _, tensor in weights], *arguments)
+        return compiled_for([variable for variable, _ in self.weights], function, self.jit_compile)
 
     def padded(self, x: Any) -> Padded:
         """Each batch size needs a compilation of its own, so batches are padded to a few sizes."""

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_gabor.backend import Tensor, as_tensors, compiled
+from keras_gabor.backend import Tensor, as_tensors
 from keras_gabor.checks import check_count
 from keras_gabor.inputs.batches import Data
 from keras_gabor.inputs.examples import Examples, read_first
@@ -21,7 +21,7 @@ from keras_gabor.network.flow import MAX_BATCH_SIZE, MIN_BATCH_SIZE
 from keras_gabor.network.forward import Pass
 from keras_gabor.network.slots import check_model
 from keras_gabor.network.structure import Structure
-from keras_gabor.network.weights import Weights
+from keras_gabor.network.weights import Weights, compiled_for
 from keras_gabor.priors.kernels import sample_kernel
 from keras_gabor.progress import progress
 from keras_gabor.seeds import Seed, make_generator
@@ -103,16 +103,14 @@ class Draws:
         fixed = [variable for variable in structure.model.weights if id(variable) not in drawn]
         ends = np.cumsum([math.prod(kernel.shape) for kernel in kernels]).tolist()
 
-        # The other weights are arguments too, or a trace would hold a copy of each.
-        def function(others: list[Tensor], draw: Tensor, inputs: list[Any]) -> list[Tensor]:
-            weights = Weights(zip(fixed, others, strict=True))
+        def function(weights: Weights, draw: Tensor, inputs: list[Any]) -> list[Tensor]:
             for kernel, end in zip(kernels, ends, strict=True):
                 values = draw[end - math.prod(kernel.shape) : end]
                 weights[kernel] = ops.cast(ops.reshape(values, kernel.shape), kernel.dtype)
             return [measure(*structure.logits(x, weights, **options)) for x in inputs]
 
-        others = [self._draft.weights[variable] for variable in fixed]
-        return functools.partial(compiled(function), others)
+        others = Weights((variable, self._draft.weights[variable]) for variable in fixed)
+        return functools.partial(compiled_for(fixed, function), others)
 
     def run(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 from keras import losses, tree
 from keras.layers import RNN
 
-from keras_gabor.backend import Tensor, as_tensors, compiled, tensor_of, to_numpy
+from keras_gabor.backend import Tensor, as_tensors, tensor_of, to_numpy
 from keras_gabor.diagnostics.copies import has_own_step, trainable_copy
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.examples import Examples
@@ -24,7 +24,7 @@ from keras_gabor.likelihoods.scores import Scores
 from keras_gabor.network.hooks import replaced
 from keras_gabor.network.optimizers import unused_optimizer_state
 from keras_gabor.network.structure import Structure
-from keras_gabor.network.weights import Weights
+from keras_gabor.network.weights import Weights, compiled_for
 from keras_gabor.start.draft import Draft
 from keras_gabor.start.penalties import recentred
 
@@ -118,7 +118,7 @@ class Runner:
         layers = structure.layers.values()
         states = [layer.states for layer in layers if isinstance(layer, RNN) and layer.stateful]
         self._state_rows = {state.shape[0] for state in tree.flatten(states)}
-        self._predict = compiled(self._logits_and_masks)
+        self._predict = compiled_for(model.variables, self._logits_and_masks)
 
     def _per_output(self, values: Iterable[object], unscored: object) -> Any:
         """Nest a value for each likelihood as the model nests its outputs."""
@@ -139,8 +139,7 @@ class Runner:
         unused = np.zeros(len(batch), "float32")
         return Batch(batch.x, self._per_output(targets, unused), self._per_output(weights, unused))
 
-    def _logits_and_masks(self, values: list[Tensor], x: Any) -> tuple[list[Tensor], list[Tensor]]:
-        weights = Weights(zip(self.structure.model.variables, values, strict=True))
+    def _logits_and_masks(self, weights: Weights, x: Any) -> tuple[list[Tensor], list[Tensor]]:
         logits, result = self.structure.logits(x, weights)
         return logits, result.masks
 
@@ -157,14 +156,15 @@ class Runner:
 
     def _score(self, batches: Iterable[tuple[Batch, Any]]) -> float:
         """Return the copy's accuracy or R², as a mean over its outputs."""
-        values = [tensor_of(variable) for variable in self.copy.variables]
+        values = map(tensor_of, self.copy.variables)
+        weights = Weights(zip(self.structure.model.variables, values, strict=True))
         totals = [(each, Scores(each.family)) for each in self.likelihoods]
         for batch, inputs in batches:
-            logits, masks = tree.map_structure(to_numpy, self._predict(values, inputs))
+            logits, masks = tree.map_structure(to_numpy, self._predict(weights, inputs))
             for each, scores in totals:
-                targets, weights = each.read(batch, masks[each.index])
+                targets, counts = each.read(batch, masks[each.index])
                 with np.errstate(all="ignore"):  # A run may diverge.
-                    scores.add(each.family.mean(logits[each.index]), each.dense(targets), weights)
+                    scores.add(each.family.mean(logits[each.index]), each.dense(targets), counts)
         found = [s.r_squared if each.is_regression else s.accuracy for each, s in totals]
         return float(np.mean(found))
 

@@ -21,9 +21,9 @@ def _steps_grow_with_gradient(optimizer: keras.Optimizer) -> bool:
     plain = ["clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps"]
     config = optimizer.get_config() | dict.fromkeys(plain) | {"learning_rate": 0.01}
     trial = type(optimizer).from_config(config)
-    variables = [keras.Variable(np.zeros((2, 2), "float32"), name="kernel") for _ in range(2)]
-    trial.apply([ops.eye(2), GRADIENT_RATIO * ops.eye(2)], variables)
-    small, large = (np.abs(to_numpy(variable)).sum() for variable in variables)
+    variable = keras.Variable(np.zeros((2, 2), "float32"), name="kernel")
+    trial.apply([ops.array(np.diag([1, GRADIENT_RATIO]), "float32")], [variable])
+    small, large = np.abs(np.diag(to_numpy(variable)))
     return large > GRADIENT_RATIO / 2 * small
 
 

@@ -1,10 +1,11 @@
 """Values that stand in for a model's variables."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import keras
 
-from keras_gabor.backend import Tensor, tensor_of
+from keras_gabor.backend import Tensor, compiled, tensor_of
 
 
 class Weights:
@@ -31,3 +32,18 @@ class Weights:
     def updated(self, variables: Iterable[keras.Variable], values: Iterable[Tensor]) -> "Weights":
         """Return a copy in which some variables have other values."""
         return Weights([*self, *zip(variables, values, strict=True)])
+
+
+def compiled_for[Result](
+    variables: Sequence[keras.Variable], function: Callable[..., Result], jit_compile: bool = False
+) -> Callable[..., Result]:
+    """Compile a function whose first argument is `Weights`.
+
+    The variables' values are arguments of the trace, which would otherwise hold a copy of each.
+    """
+
+    def of_values(values: list[Tensor], *arguments: Any) -> Result:
+        return function(Weights(zip(variables, values, strict=True)), *arguments)
+
+    run = compiled(of_values, jit_compile)
+    return lambda weights, *arguments: run([weights[each] for each in variables], *arguments)

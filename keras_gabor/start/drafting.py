@@ -67,7 +67,8 @@ def _choose_layers(draft: Draft, restart: bool | None) -> bool:
     """Decide which layers may change, and clear them. Return whether trained ones may."""
     states = layer_states(draft.structure)
     slots = [slot for slot in draft.structure.slots.values() if slot.trainable]
-    has_history = not all(state.is_fresh for state in states.values())
+    kept_states = {state for state in states.values() if not state.is_fresh}
+    has_history = bool(kept_states)
     is_all_kept = has_history and not any(states[slot.owner].is_fresh for slot in slots)
     if is_all_kept and restart is False:
         raise ValueError(
@@ -75,7 +76,8 @@ def _choose_layers(draft: Draft, restart: bool | None) -> bool:
             "beneath one that does, and `initialize` keeps those. Add a new head, or pass "
             "`restart=True` to draw them all again."
         )
-    redraws = is_all_kept if restart is None else restart
+    shows_no_training = kept_states == {State.UNSURE}
+    redraws = (is_all_kept or shows_no_training) if restart is None else restart
     drawn_in_part = {slot.owner for slot in slots if not _is_drawn_whole(slot)}
     drawn_whole = {slot.owner for slot in slots} - drawn_in_part
     for layer, state in states.items():
@@ -131,7 +133,8 @@ def choose_priors(
     """Return a draft that has its priors and its biases, but no kernels yet.
 
     Args:
-        restart: Whether to draw trained layers too. With None, only if no kernel is fresh.
+        restart: Whether to draw trained layers too. None is for a start that the model will not
+            get: they are then drawn if no kernel is fresh, or if no layer shows any training.
     """
     # Two streams, so that the draw does not depend on how many layers had to be reset.
     for_resets, for_draws = random.spawn(2)

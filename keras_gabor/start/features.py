@@ -125,7 +125,7 @@ def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]
 
 def _features(
     draft: Draft, targets: Sequence[Target], batch_norms: Sequence[Layer], noise: bool
-) -> Callable[[Any, Weights], Any]:
+) -> Callable[[Weights, Any], Any]:
     """Return a function for `measure`: each target's inputs, and the outputs' masks and values.
 
     A head that the input skips past outputs zeros, so that the values are the skip's alone.
@@ -138,7 +138,7 @@ def _features(
     layers = [target.slot and target.slot.layer for target in targets]
     options: dict[str, Any] = {"batch_norms": batch_norms, "noise": noise, "hooks": hooks}
 
-    def function(x: Any, weights: Weights) -> Any:
+    def function(weights: Weights, x: Any) -> Any:
         result = forward(draft.structure.model, x, weights, watch=filter(None, layers), **options)
         inputs = [
             channels_last(layer, result.calls[layer][-1].inputs) if layer else result.outputs[0]

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from keras_gabor.backend import Tensor, as_tensors, compiled, eager, to_numpy
+from keras_gabor.backend import as_tensors, eager, to_numpy
 from keras_gabor.inputs.batches import Batch
 from keras_gabor.inputs.examples import Examples
 from keras_gabor.network.flow import MAX_BATCH_ACTIVATIONS, MAX_BATCH_SIZE
 from keras_gabor.network.forward import Call, forward
 from keras_gabor.network.hooks import channels_last
 from keras_gabor.network.slots import Slot
-from keras_gabor.network.weights import Weights
+from keras_gabor.network.weights import Weights, compiled_for
 from keras_gabor.start.draft import Draft
 
 # Tracing a model takes about as long as this many eager runs of it add.
@@ -26,28 +26,24 @@ MIN_EARLY_EXAMPLES = 64
 
 
 def measure(
-    draft: Draft, examples: Examples, function: Callable[[Any, Weights], Any]
+    draft: Draft, examples: Examples, function: Callable[[Weights, Any], Any]
 ) -> Iterator[tuple[np.ndarray, Batch, Any]]:
-    """Yield each batch's rows, the batch, and what `function` makes of its inputs and weights."""
+    """Yield each batch's rows, the batch, and what `function` makes of the weights and inputs."""
     structure = draft.structure
     variables = structure.model.variables
-
-    def with_values(x: Any, values: list[Tensor]) -> Any:
-        return function(x, Weights(zip(variables, values, strict=True)))
-
     splits = list(examples.split(structure.batch_size))
     num_traces = len(np.unique(examples.shapes))
     is_long = len(splits) >= MIN_COMPILED_BATCHES * num_traces
     # An eager run is slower on large maps, and holds every layer's output until it ends.
     is_large = len(examples) * structure.activation_size > MAX_EAGER_ACTIVATIONS * num_traces
-    call = compiled(with_values) if is_long or is_large else eager(with_values)
-    values = [draft.weights[variable] for variable in variables]
+    call = compiled_for(variables, function) if is_long or is_large else eager(function)
+    weights = Weights((variable, draft.weights[variable]) for variable in variables)
     sizes: dict[int, int] = {}
     for rows in splits:
         # A short batch repeats an example, so that one trace serves all.
         rows = np.resize(rows, sizes.setdefault(examples.shapes[rows[0]], len(rows)))
         batch = examples.read(rows)
-        yield rows, batch, tree.map_structure(to_numpy, call(as_tensors(batch.x), values))
+        yield rows, batch, tree.map_structure(to_numpy, call(weights, as_tensors(batch.x)))
 
 
 @dataclasses.dataclass(frozen=True)

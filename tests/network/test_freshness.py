@@ -269,6 +269,12 @@ def test_diagnostics_keep_trained_layers_only_beside_fresh_ones(fashion):
         assert (np.ptp(scales["stem"].values) > 0) == is_drawn
 
 
+def test_diagnostics_draw_the_small_kernels_of_a_loaded_untrained_model(fashion, tmp_path):
+    model = stack(layers.Conv2D(2, 3, name="stem"), layers.Flatten(), layers.Dense(10))
+    scales = kg.diagnostics.activation_scales(reloaded(model, tmp_path), fashion[0][0], num_draws=3)
+    assert np.ptp(scales["stem"].values) > 0
+
+
 @pytest.mark.parametrize("count", [0, 2])
 def test_an_interrupt_leaves_all_weights_new(count, cnn, monkeypatch):
     expected = copy.deepcopy(cnn)

@@ -50,7 +50,7 @@ def set_statistics(draft: Draft, layers: Sequence[Layer], num_examples: int) -> 
         return
     structure = draft.structure
 
-    def statistics(x: Any, weights: Weights) -> list[Tensor]:
+    def statistics(weights: Weights, x: Any) -> list[Tensor]:
         state = forward(structure.model, x, weights, batch_norms=structure.batch_norms).state
         return [ops.stack([state(n.moving_mean), state(n.moving_variance)]) for n in layers]
 
