@@ -45,6 +45,19 @@ def chosen_optimizer(optimizer: keras.Optimizer, variable: keras.Variable) -> ke
     return optimizer._optimizer_map(variable) if chooses else optimizer
 
 
+def rate_argument(optimizer: keras.Optimizer) -> Any:
+    """The learning rate as a constructor takes it: a number, or the schedule itself."""
+    rate = optimizer._learning_rate
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
+
+
+def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """A config that holds a schedule as it is, since a user's own may have no config."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), _learning_rate=None)
+    return twin.get_config() | {"learning_rate": rate_argument(optimizer)}
+
+
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that an optimizer was built for, which may since have been frozen."""
     return optimizer._trainable_variables

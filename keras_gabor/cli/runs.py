@@ -3,11 +3,11 @@
 import dataclasses
 import time
 from collections.abc import Iterator
-from typing import Any, Self
 
 import keras
 import numpy as np
 from keras.optimizers import schedules
+from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 from keras_gabor.backend import Tensor
 from keras_gabor.cli.history import History
@@ -17,7 +17,7 @@ from keras_gabor.diagnostics.draws import read_examples
 from keras_gabor.diagnostics.runner import Runner
 from keras_gabor.inputs.batches import Data
 from keras_gabor.inputs.replay import Replay
-from keras_gabor.internals import chosen_optimizer
+from keras_gabor.internals import chosen_optimizer, rate_argument
 from keras_gabor.network.structure import Structure
 from keras_gabor.start.draft import Draft
 from keras_gabor.start.drafting import make_draft
@@ -28,38 +28,28 @@ MAX_PARTS = 20  # The test split is scored in parts, whose spread shows its samp
 NUM_TIMED_STEPS = 10
 
 
-@keras.saving.register_keras_serializable("keras_gabor")
-class Stretched(schedules.LearningRateSchedule):
-    """A learning rate schedule that runs at another speed."""
+def _stretched(schedule: Schedule, speed: float) -> Schedule:
+    """Return a learning rate schedule that runs at another speed."""
 
-    def __init__(self, schedule: dict[str, Any], speed: float) -> None:
-        self._config, self._speed = schedule, speed
-        self._schedule = schedules.deserialize(schedule)
+    class Stretched(Schedule):
+        def __call__(self, step: Tensor) -> Tensor:
+            return schedule(keras.ops.cast(step, "float32") * speed)
 
-    def __call__(self, step: Tensor) -> Tensor:
-        return self._schedule(keras.ops.cast(step, "float32") * self._speed)
-
-    def get_config(self) -> dict[str, Any]:
-        # As pairs, or Keras would take the inner config for an object of its own to build.
-        return {"schedule": list(self._config.items()), "speed": self._speed}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(dict(config["schedule"]), config["speed"])
+    return Stretched()
 
 
-def _schedules(model: keras.Model) -> dict[keras.Optimizer, dict[str, Any]]:
-    """The config of each optimizer's learning rate schedule, where it has one."""
+def _schedules(model: keras.Model) -> dict[keras.Optimizer, Schedule]:
+    """Each optimizer's learning rate schedule, where it has one."""
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if optimizer is None:
         return {}
     optimizers = {chosen_optimizer(optimizer, weight) for weight in model.trainable_weights}
-    rates = {each: each.get_config()["learning_rate"] for each in optimizers}
-    return {each: rate for each, rate in rates.items() if isinstance(rate, dict)}
+    rates = {each: rate_argument(each) for each in optimizers}
+    return {each: rate for each, rate in rates.items() if isinstance(rate, Schedule)}
 
 
-def _schedule_length(schedule: schedules.LearningRateSchedule, default: int) -> int:
+def _schedule_length(schedule: Schedule, default: int) -> int:
     """The steps in which a schedule comes to its end, or `default` if it has none."""
     if isinstance(schedule, schedules.CosineDecay):
         return schedule.decay_steps + (schedule.warmup_steps if schedule.warmup_target else 0)
@@ -119,9 +109,9 @@ class Bench:
         length = budget * num_steps if self.has_schedule else 0
         if length not in self._runners:
             self._runners[length] = runner = Runner(self.structure, self._replay.first)
-            for optimizer, config in _schedules(runner.copy).items():
-                own_length = _schedule_length(schedules.deserialize(config), num_steps)
-                optimizer.learning_rate = Stretched(config, own_length / length)
+            for optimizer, schedule in _schedules(runner.copy).items():
+                own_length = _schedule_length(schedule, num_steps)
+                optimizer.learning_rate = _stretched(schedule, own_length / length)
         return self._runners[length]
 
     def train(

@@ -12,6 +12,7 @@ from keras_gabor.internals import chosen_optimizer, is_spared_decay
 from keras_gabor.network.clones import clone
 from keras_gabor.network.forward import forward
 from keras_gabor.network.hooks import altered
+from keras_gabor.network.optimizers import new_like
 from keras_gabor.network.structure import Structure
 
 ROUNDING = 0.01  # As a share of an output's size. Two passes in 16 bits may differ by this much.
@@ -54,7 +55,7 @@ def _new_optimizer(own: keras.Optimizer, pairs: Pairs) -> keras.Optimizer:
             return new_for(chosen_optimizer(own, originals[id(copy)]))
 
         return type(own)(choose, own.loss_scale_factor)
-    new = type(own).from_config(own.get_config())
+    new = new_like(own)
     new.exclude_from_weight_decay([copy for weight, copy in pairs if is_spared_decay(own, weight)])
     return new
 

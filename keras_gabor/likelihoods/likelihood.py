@@ -53,6 +53,12 @@ class Likelihood:
     def is_regression(self) -> bool:
         return self.family is GAUSSIAN
 
+    @property
+    def has_one_class(self) -> bool:
+        """Whether each example belongs to one class. A single yes-or-no label makes two."""
+        is_class = self.family is CATEGORICAL or (self.family is BERNOULLI and self.width == 1)
+        return is_class and not self.is_per_position
+
     @override
     def __str__(self) -> str:
         ending = "es" if self.family is CATEGORICAL else "s"

@@ -53,4 +53,8 @@ def family_of_loss(loss: keras.losses.Loss, output: Output) -> Family | None:
     # Classes compete, so only the differences of logits count, or the ratios of probabilities.
     others = value(labels, right + FAR), value(labels, right * FAR)
     compete = width > 1 and np.isclose(others, at_right, rtol=ROUNDING).any()
-    return CATEGORICAL if compete else BERNOULLI
+    if compete:
+        return CATEGORICAL
+    # A loss that wants probabilities, where no link makes them, needs the targets' own values.
+    wants_values = output.link == "linear" and is_least_at(right, np.full(shape, 0.1))
+    return GAUSSIAN if wants_values else BERNOULLI

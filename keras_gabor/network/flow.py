@@ -130,7 +130,7 @@ class Flow(Kernels):
         """The Dense layer on whole examples whose output is all that reaches a slot, if any."""
         key = slot.caller
         for other in reversed(self.called[: self.called.index(slot)]):
-            shape = self.tracer.output_shapes[other.caller]
+            shape = self.trace.output_shapes[other.caller]
             if other.kind.name != "dense" or len(shape) != 2:
                 return None
             if shape[1] == slot.fan_in:

@@ -5,7 +5,7 @@ import numpy as np
 from keras import ops
 
 from keras_gabor.backend import strategy_scope, tensor_of, to_numpy
-from keras_gabor.internals import chosen_optimizer, optimized_variables, sublayers
+from keras_gabor.internals import chosen_optimizer, optimized_variables, optimizer_config, sublayers
 from keras_gabor.network.weights import Weights
 
 GRADIENT_RATIO = 10.0  # Between the two gradients that an optimizer is tried on.
@@ -16,11 +16,24 @@ def has_stepped(model: keras.Model) -> bool:
     return optimizer is not None and int(to_numpy(optimizer.iterations)) > 0
 
 
+def new_like(optimizer: keras.Optimizer, **changes: object) -> keras.Optimizer:
+    """Return an unbuilt optimizer of the same class and settings, but for some changes."""
+    try:
+        return type(optimizer).from_config(optimizer_config(optimizer) | changes)
+    except TypeError as error:
+        raise ValueError(
+            f"A new {type(optimizer).__name__} cannot be made from its config. Give the class a "
+            f"`get_config` that holds all of its arguments. Python says: {error}"
+        ) from error
+
+
 def _steps_grow_with_gradient(optimizer: keras.Optimizer) -> bool:
     # A warm-up, clipping or accumulation would hide the first step.
     plain = ["clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps"]
-    config = optimizer.get_config() | dict.fromkeys(plain) | {"learning_rate": 0.01}
-    trial = type(optimizer).from_config(config)
+    try:
+        trial = new_like(optimizer, learning_rate=0.01, **dict.fromkeys(plain))
+    except ValueError:  # It cannot be tried, so the start must be safe for any.
+        return True
     variable = keras.Variable(np.zeros((2, 2), "float32"), name="kernel")
     trial.apply([ops.array(np.diag([1, GRADIENT_RATIO]), "float32")], [variable])
     small, large = np.abs(np.diag(to_numpy(variable)))
@@ -49,7 +62,7 @@ def _unused_state(optimizer: keras.Optimizer) -> Weights:
         zeros = [(variable, ops.zeros_like(variable.value)) for variable in optimizer.variables]
         scale = optimizer.dynamic_scale, ops.convert_to_tensor(optimizer.initial_scale, "float32")
         return Weights([*zeros, scale, *_unused_state(optimizer.inner_optimizer)])
-    new = type(optimizer).from_config(optimizer.get_config())
+    new = new_like(optimizer)
     new.build(optimized_variables(optimizer))
     return Weights(zip(optimizer.variables, map(tensor_of, new.variables), strict=True))
 

@@ -75,7 +75,7 @@ def _has_channels_first(flow: Flow, shape: Shape, head: Slot | None) -> bool:
 
 def _pools_unevenly(flow: Flow, head: Slot, respond: Response) -> bool:
     """Values whose mean is zero in each channel change nothing under an average."""
-    shape = flow.tracer.output_shapes[head.caller]
+    shape = flow.trace.output_shapes[head.caller]
     channel_axis = 1 if is_channels_first(head.layer) else len(shape) - 1
     ripple = np.random.default_rng(0).standard_normal(shape)
     ripple -= ripple.mean(tuple(np.delete(range(len(shape)), channel_axis)), keepdims=True)
@@ -107,7 +107,7 @@ def describe_output(flow: Flow, index: int, head: Slot | None) -> Output:
         link = tail.link
     elif (tail.link, link) != ("other", "softmax"):  # A softmax shows, whatever precedes it.
         link = "linear"
-    is_pooled = math.prod(flow.tracer.output_shapes[head.caller]) > values.size == width
+    is_pooled = math.prod(flow.trace.output_shapes[head.caller]) > values.size == width
     return dataclasses.replace(
         output,
         link=link,

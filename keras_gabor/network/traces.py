@@ -30,6 +30,7 @@ class Trace:
     Attributes:
         inputs: A checksum of the input of each kernel layer and each batch norm.
         input_shapes: The shape of every layer's input, after the batch.
+        output_shapes: That of each kernel layer's output, with the batch.
         sizes_before: How many activations the model has made when each layer returns.
         flattened: The shape that was flattened on the way to a kernel layer or, under None, to
             the output.
@@ -42,6 +43,7 @@ class Trace:
 
     inputs: dict[Layer, int] = dataclasses.field(default_factory=dict)
     input_shapes: dict[Layer, Shape] = dataclasses.field(default_factory=dict)
+    output_shapes: dict[Layer, Shape] = dataclasses.field(default_factory=dict)
     sizes_before: dict[Layer, int] = dataclasses.field(default_factory=dict)
     flattened: dict[Layer | None, Shape] = dataclasses.field(default_factory=dict)
     in_training: set[Layer] = dataclasses.field(default_factory=set)
@@ -92,7 +94,6 @@ class Tracer:
         self._outputs: dict[tuple[Layer, Shape], Any] = {}
         # Batch norm's output for each input. It is the slowest layer left, and few inputs change.
         self._normalized: dict[tuple[Layer, int], Tensor] = {}
-        self.output_shapes: dict[Layer, Shape] = {}
 
     def __call__(
         self,
@@ -123,7 +124,7 @@ class Tracer:
 
         def stand_in(layer: Layer, output: Tensor) -> Tensor:
             shape = tuple(output.shape)
-            self.output_shapes[layer] = shape
+            trace.output_shapes[layer] = shape
             if layer in given:
                 values = given[layer]
                 if is_channels_first(layer) and values.ndim == 1:
@@ -135,7 +136,8 @@ class Tracer:
                 values = 4 * np.random.default_rng(seed).random(shape, "float32") - 1
                 values *= factors.get(layer, 1)
             tensor = ops.cast(ops.convert_to_tensor(np.array(values, "float32")), dtype_of(output))
-            return (getattr(layer, "activation", None) or keras.activations.linear)(tensor)
+            activation = getattr(layer, "activation", None)
+            return activation(tensor) if callable(activation) else tensor
 
         def hook(layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             first = tree.flatten((args, kwargs))[0]

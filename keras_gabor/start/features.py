@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from keras import Layer, ops
 
-from keras_gabor.backend import widen
+from keras_gabor.backend import Tensor, widen
 from keras_gabor.inputs.batches import Batch
-from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL
 from keras_gabor.likelihoods.likelihood import Likelihood, arranged
 from keras_gabor.network.forward import forward
 from keras_gabor.network.hooks import channels_last
@@ -41,11 +40,8 @@ class _Collector:
     """Gathers one target's rows, batch by batch."""
 
     def __init__(self, target: Target, num_examples: int) -> None:
-        self._slot, self._likelihood, self._num_examples = (
-            target.slot,
-            target.likelihood,
-            num_examples,
-        )
+        self._slot, self._likelihood = target.slot, target.likelihood
+        self._num_examples = num_examples
         self._random = np.random.default_rng(0)
         self._parts: list[tuple[np.ndarray, ...]] = []
         self._features = np.empty((0, 0), "float32")
@@ -102,10 +98,7 @@ class _Collector:
         targets = target_matrix(targets, likelihood.width, likelihood.family)
         real_weights = weights * sample.importance[examples]
         strata = sample.strata[examples]
-        has_classes = likelihood.family is CATEGORICAL or (
-            likelihood.family is BERNOULLI and likelihood.width == 1
-        )
-        if not has_classes or likelihood.index != sample.output or likelihood.is_per_position:
+        if not likelihood.has_one_class or likelihood.index != sample.output:
             return Rows(self.features, targets, real_weights, likelihood.family)
         # Rare classes are learned best from a balanced sample. The bias makes up for the balance.
         balanced = weights * np.bincount(strata)[strata] / np.bincount(strata, weights)[strata]
@@ -123,6 +116,10 @@ def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]
     return np.ravel_multi_index([(2 * i + 1) * new // (2 * old) for i, old, new in axes], coarse)
 
 
+def _output_zeros(layer: Layer, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return 0 * call(*args, **kwargs)
+
+
 def _features(
     draft: Draft, targets: Sequence[Target], batch_norms: Sequence[Layer], noise: bool
 ) -> Callable[[Weights, Any], Any]:
@@ -132,9 +129,7 @@ def _features(
     """
     outputs = [likelihood.output for likelihood in draft.likelihoods]
     skipped = [output.head.layer for output in outputs if output.head and output.has_skip]
-    hooks = [
-        (layer, lambda _, call, *args, **kwargs: 0 * call(*args, **kwargs)) for layer in skipped
-    ]
+    hooks = [(layer, _output_zeros) for layer in skipped]
     layers = [target.slot and target.slot.layer for target in targets]
     options: dict[str, Any] = {"batch_norms": batch_norms, "noise": noise, "hooks": hooks}
 

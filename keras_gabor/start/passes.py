@@ -84,7 +84,7 @@ def activations(draft: Draft, slot: Slot, examples: Examples) -> Iterator[Activa
         ...             print(seen.inputs.shape, seen.responses.shape)
         >>> (x, y), _ = kg.data.load_sample()
         >>> _ = kg.initialize(kg.data.paper_cnn((28, 28, 1)), x, priors=kg.Plan(steps=[Look()]))
-        (50, 28, 28, 1) (50, 24, 24, 16)
+        (50, 28, 28, 1) (50, 12, 12, 16)
     """
     structure, layer = draft.structure, slot.layer
     options = {"batch_norms": structure.batch_norms, "watch": [layer], "stop_at": layer}

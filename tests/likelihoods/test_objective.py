@@ -27,9 +27,9 @@ FAMILIES = {
         *map(losses.get, ["mse", "mae", "mape", "msle", "huber", "log_cosh", "poisson"]),
         losses.CosineSimilarity(),
         misleading_name_binary_categorical,
+        lambda targets, predictions: ops.square(targets - ops.clip(predictions, 0, 1)),
     ],
     BERNOULLI: [
-        losses.BinaryCrossentropy(),
         losses.BinaryCrossentropy(from_logits=True),
         losses.BinaryFocalCrossentropy(from_logits=True),
         losses.Hinge(),
@@ -53,6 +53,11 @@ FAMILIES = {
 def test_a_loss_is_known_by_what_it_does(family, shape):
     found = [family_of_loss(loss, Output("head", 0, shape)) for loss in FAMILIES[family]]
     assert found == [family] * len(found)
+
+
+@pytest.mark.parametrize(("link", "family"), [("sigmoid", BERNOULLI), ("linear", GAUSSIAN)])
+def test_a_loss_of_probabilities_takes_logits_only_through_a_link(link, family):
+    assert family_of_loss(losses.BinaryCrossentropy(), Output("head", 0, (3,), link=link)) is family
 
 
 @pytest.mark.parametrize("loss", ["crossentropy", "ce", ["sparse_categorical_crossentropy"]])

@@ -59,7 +59,7 @@ class DrawPositions(Step):
 
 
 def _grid(draft: Draft, stem: Slot) -> Shape:
-    shape = draft.structure.tracer.output_shapes[stem.layer]
+    shape = draft.structure.trace.output_shapes[stem.layer]
     grid = shape[2:] if is_channels_first(stem.layer) else shape[1:-1]
     side = math.isqrt(math.prod(grid))
     # A Dense stem gets an image's patches in one row.
