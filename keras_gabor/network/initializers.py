@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import random
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from keras import Layer, Variable, initializers
 from keras_gabor.backend import Shape, to_numpy
 from keras_gabor.internals import compute_fans, einsum_initializer
 from keras_gabor.network.kinds import kind_of
-from keras_gabor.network.slots import own_weights, parameters
 from keras_gabor.priors.base import Prior
 
 CONSTANTS = (initializers.Zeros, initializers.Ones, initializers.Constant, initializers.Identity)
@@ -76,38 +74,6 @@ def constant_start(layer: Layer, weight: Variable) -> np.ndarray | None:
     if weight.name == "bias" and getattr(layer, "unit_forget_bias", False):
         start.reshape(4, -1)[1] = 1  # An LSTM's second gate.
     return start
-
-
-def own_start(layer: Layer, seed: int) -> list[tuple[Variable, np.ndarray]] | None:
-    """Return a new start for each of a layer's own weights, but for those that are frozen.
-
-    It returns None if the layer cannot be built again.
-    """
-    weights = own_weights(layer)
-    constants = [(weight, constant_start(layer, weight)) for weight in weights]
-    known = [(weight, start) for weight, start in constants if start is not None]
-    # Building a layer is slow, and a normalization needs none of it.
-    if len(known) == len(weights) and all(weight.trainable for weight in parameters(layer)):
-        return known
-    state = random.getstate()
-    random.seed(seed)  # Keras seeds its initializers from Python's generator.
-    try:
-        twin = type(layer).from_config(layer.get_config())
-        twin.build_from_config(layer.get_build_config())
-    except Exception:  # A user's own class may refuse in any way.
-        return None
-    finally:
-        random.setstate(state)
-    starts = own_weights(twin)
-    if [start.shape for start in starts] != [weight.shape for weight in weights]:
-        return None
-    # A weight that is made untrainable holds state, such as a moving mean. LoRA's holds the model.
-    has_state = not getattr(layer, "lora_enabled", False)
-    return [
-        (weight, to_numpy(start))
-        for weight, start in zip(weights, starts, strict=True)
-        if weight.trainable or (has_state and not start.trainable)
-    ]
 
 
 def has_default_start(layer: Layer, weight: Variable) -> bool:

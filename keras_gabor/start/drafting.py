@@ -7,8 +7,9 @@ from keras import Layer
 
 from keras_gabor.inputs.batches import Data
 from keras_gabor.network.freshness import State, layer_states
-from keras_gabor.network.initializers import constant_start, own_start
+from keras_gabor.network.initializers import constant_start
 from keras_gabor.network.kinds import kind_of
+from keras_gabor.network.resets import own_start
 from keras_gabor.network.slots import Slot, own_weights
 from keras_gabor.network.structure import Choice, Structure
 from keras_gabor.network.weights import Weights
@@ -51,8 +52,8 @@ def _reset(draft: Draft, layer: Layer, is_required: bool) -> None:
     if starts is None and is_required:
         raise ValueError(
             f"`restart=True` cannot draw the weights of {layer.name!r} again, since it cannot be "
-            "built from its config. Give it a `get_config` and make its weights in `build`, freeze "
-            "it to keep them, or make the model anew."
+            "built again. Give it a `get_config` that holds its arguments, freeze it to keep its "
+            "weights, or make the model anew."
         )
     if starts is None:
         draft.note(layer, "kept", "it cannot be built again from its config")

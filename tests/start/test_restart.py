@@ -166,6 +166,55 @@ def test_training_after_a_restart_is_that_of_a_new_model(make):
     assert_same(used.optimizer.variables, new.optimizer.variables, 1e-6)
 
 
+def test_layers_with_no_usable_config_are_drawn_again():
+    class Block(layers.Layer):
+        def __init__(self, width):
+            super().__init__()
+            self.size, self.activation = width, "relu"
+
+        def build(self, shape):
+            self.kernel = self.add_weight((shape[-1], self.size), initializers.Constant(0.01))
+
+        def call(self, x):
+            return keras.ops.matmul(x, self.kernel)
+
+    class Scaled(keras.Model):
+        def __init__(self, body):
+            super().__init__()
+            self.body = body
+
+        def build(self, shape):
+            self.body.build(shape)
+            self.gain = self.add_weight((), "ones")
+
+        def call(self, x):
+            return self.gain * self.body(x)
+
+    block = Block(8)
+    model = trained(Scaled(keras.Sequential([block, layers.Dense(2)])), X, Y)
+    variables = list(map(id, model.weights))
+    kg.initialize(model, X, restart=True)
+    assert_same([model.gain, block.kernel], [1.0, np.full((400, 8), 0.01)], 1e-7)
+    assert list(map(id, model.weights)) == variables
+
+
+def test_a_tied_weight_is_forgotten_too():
+    class Tied(layers.Layer):
+        def __init__(self, table):
+            super().__init__()
+            self.table = table
+
+        def call(self, x):
+            return keras.ops.matmul(x, keras.ops.transpose(self.table))
+
+    words = layers.Embedding(2, 4, embeddings_initializer=initializers.Constant(0.5))
+    words.build()
+    model = trained(stack(words, Tied(words.embeddings), shape=()), np.zeros(64), np.ones(64))
+    assert value(words.embeddings).std() > 0
+    kg.initialize(model, restart=True)
+    assert np.all(value(words.embeddings) == 0.5)
+
+
 def test_a_weight_that_cannot_be_drawn_again_is_named():
     class Opaque(layers.Layer):
         def __init__(self, start):
