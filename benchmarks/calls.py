@@ -238,7 +238,7 @@ def main() -> None:
     add = parser.add_argument
     add("other", nargs="?", type=Path, help="the root of a checkout to compare this one with")
     add("--only", default="", help="run just the calls whose names match this expression")
-    add("--rounds", type=int, default=1, help="take the median of so many runs of each call")
+    add("--rounds", type=int, default=1, help="take the least of so many runs of each call")
     add("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -261,9 +261,9 @@ def main() -> None:
     for name in names:
         # The checkouts take turns, so that drift affects both alike.
         rounds = [[measure(name, root) for root in roots] for _ in range(options.rounds)]
-        medians = np.median(rounds, axis=0)
-        has_failed |= bool(np.isnan(medians).any())
-        cells = map(format_cell, medians.T, [2, 2, 0])
+        least = np.min(rounds, axis=0)  # Other work on the machine only ever adds time.
+        has_failed |= bool(np.isnan(least).any())
+        cells = map(format_cell, least.T, [2, 2, 0])
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if has_failed:
         sys.exit("Some calls failed.")

@@ -20,10 +20,11 @@ from keras_gabor.network.freshness import is_as_started
 from keras_gabor.network.optimizers import has_stepped
 from keras_gabor.start.sampling import Sample
 
-# Evenly spaced, so they find any run of held-out rows that is over a thousandth of the data.
-NUM_FINGERPRINTS = 1024
+# Evenly spaced and ending on the last row, so they find any split, and any other run of held-out
+# rows that is over 0.4% of the data.
+NUM_FINGERPRINTS = 256
 MAX_HASHED_VALUES = 2**22  # At a time, and in all for the fingerprints of large examples.
-MIN_FINGERPRINTS = 32
+MIN_FINGERPRINTS = 32  # These still find a run of 3%.
 
 
 def _hashes(x: Any) -> set[int]:
