@@ -227,6 +227,7 @@ class Step(abc.ABC):
     Example:
         >>> class Look(kg.steps.Step):
         ...     stage = kg.steps.Stage.WHOLE
+        ...
         ...     def apply(self, draft):
         ...         print([slot.name for slot in draft.priors])
         >>> _ = kg.initialize(kg.data.paper_cnn((28, 28, 1)), priors=kg.Plan(steps=[Look()]))
