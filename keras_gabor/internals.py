@@ -1,6 +1,6 @@
 """Every private name of Keras that we use. Each answers a question that no public one does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -10,6 +10,13 @@ from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 
 __all__ = ["compute_fans", "train_validation_split"]
+
+
+def altered[Item](item: Item, changes: Mapping[str, Any]) -> Item:
+    """A shallow copy in which some attributes differ. `copy.copy` would save and load it."""
+    twin = object.__new__(type(item))
+    vars(twin).update(vars(item), **changes)
+    return twin
 
 
 def sublayers(layer: keras.Layer, *, recursive: bool = False) -> list[keras.Layer]:
@@ -53,9 +60,8 @@ def rate_argument(optimizer: keras.Optimizer) -> Any:
 
 def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
     """A config that holds a schedule as it is, since a user's own may have no config."""
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), _learning_rate=None)
-    return twin.get_config() | {"learning_rate": rate_argument(optimizer)}
+    config = altered(optimizer, {"_learning_rate": None}).get_config()
+    return config | {"learning_rate": rate_argument(optimizer)}
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:

@@ -8,10 +8,9 @@ import numpy as np
 from keras import optimizers
 
 from keras_gabor.backend import eager, strategy_scope, to_numpy
-from keras_gabor.internals import chosen_optimizer, is_spared_decay
+from keras_gabor.internals import altered, chosen_optimizer, is_spared_decay
 from keras_gabor.network.clones import clone
 from keras_gabor.network.forward import forward
-from keras_gabor.network.hooks import altered
 from keras_gabor.network.optimizers import new_like
 from keras_gabor.network.structure import Structure
 

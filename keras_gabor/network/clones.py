@@ -10,9 +10,9 @@ from typing import Any
 import keras
 
 from keras_gabor.backend import eager, strategy_scope
-from keras_gabor.internals import copy_path, sublayers
+from keras_gabor.internals import altered, copy_path, sublayers
 from keras_gabor.network.forward import forward
-from keras_gabor.network.hooks import altered, leaves, replaced
+from keras_gabor.network.hooks import leaves, replaced
 from keras_gabor.network.slots import own_weights
 from keras_gabor.network.structure import Structure
 from keras_gabor.network.weights import Weights

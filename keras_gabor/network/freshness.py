@@ -44,18 +44,18 @@ class State(enum.StrEnum):
         return self in (State.FRESH, State.STARTED, State.UNKNOWN)
 
 
-def _checksum(layer: Layer) -> int:
+def checksum(layer: Layer) -> int:
     arrays = (np.ascontiguousarray(to_numpy(weight)) for weight in parameters(layer))
     return hash(tuple(zlib.crc32(array.data) for array in arrays))
 
 
 def remember_start(layer: Layer) -> None:
     """Take a layer as fresh for as long as it holds its present weights."""
-    _STARTED[layer] = _checksum(layer)
+    _STARTED[layer] = checksum(layer)
 
 
-def is_as_started(layer: Layer) -> bool:
-    return layer in _STARTED and _STARTED[layer] == _checksum(layer)
+def _is_as_started(layer: Layer) -> bool:
+    return layer in _STARTED and _STARTED[layer] == checksum(layer)
 
 
 def _state(signs: set[Sign], has_witness: bool, was_built_here: bool, stepped: bool) -> State:
@@ -120,7 +120,7 @@ def layer_states(flow: Flow) -> dict[Layer, State]:
     signs = {
         layer: {sign_of(layer, weight) for weight in parameters(layer)}
         for layer in layers
-        if not is_as_started(layer)
+        if not _is_as_started(layer)
     }
     was_built_here = any(Sign.DRAW in found for found in signs.values())
     stepped = has_stepped(flow.model)

@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from keras_gabor.backend import Tensor
-from keras_gabor.internals import sublayers
+from keras_gabor.internals import altered, sublayers
 from keras_gabor.network.kinds import is_channels_first, kind_of
 from keras_gabor.network.slots import named_layers
 
@@ -56,13 +56,6 @@ def hooked(hooks: Hooks) -> Iterator[None]:
             replacement = functools.partial(hook, layer, getattr(layer, name))
             stack.enter_context(replaced(layer, name, replacement))
         yield
-
-
-def altered(layer: keras.Layer, changes: Mapping[str, Any]) -> keras.Layer:
-    """Return a shallow copy of a layer, in which some attributes have other values."""
-    twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), **changes)
-    return twin
 
 
 def call_altered(layer: keras.Layer, changes: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

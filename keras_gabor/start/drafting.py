@@ -23,6 +23,10 @@ from keras_gabor.start.plan import Plan, Priors, as_plan
 from keras_gabor.start.reading import head_likelihoods, sample_for
 
 
+class NothingFresh(ValueError):
+    """Every kernel must be kept."""
+
+
 def _is_trainable(structure: Structure, layer: Layer, restart: bool | None) -> bool:
     """False if frozen or quantized, or if it holds only what `adapt` computed."""
     if getattr(layer, "lora_enabled", False):
@@ -72,7 +76,7 @@ def _choose_layers(draft: Draft, restart: bool | None) -> bool:
     has_history = bool(kept_states)
     is_all_kept = has_history and not any(states[slot.owner].is_fresh for slot in slots)
     if is_all_kept and restart is False:
-        raise ValueError(
+        raise NothingFresh(
             "Nothing in this model is fresh: every kernel holds trained or loaded weights, or lies "
             "beneath one that does, and `initialize` keeps those. Add a new head, or pass "
             "`restart=True` to draw them all again."

@@ -11,15 +11,15 @@ from keras import ops
 from keras_gabor.backend import gather_workers, to_numpy
 from keras_gabor.checks import check_choice, invalid
 from keras_gabor.inputs.batches import Data
-from keras_gabor.network.freshness import remember_start
+from keras_gabor.network.freshness import checksum, remember_start
 from keras_gabor.network.optimizers import unused_optimizer_state
 from keras_gabor.network.slots import check_model, own_weights
 from keras_gabor.network.structure import Choice, Structure
 from keras_gabor.network.weights import Weights
 from keras_gabor.seeds import Seed, make_generator
 from keras_gabor.start.draft import Draft
-from keras_gabor.start.drafting import make_draft
-from keras_gabor.start.leaks import Guard, fingerprints, remove_guard
+from keras_gabor.start.drafting import NothingFresh, make_draft
+from keras_gabor.start.leaks import CANNOT_REDO, Guard, fingerprints, remove_guard
 from keras_gabor.start.penalties import attach, recentred, record
 from keras_gabor.start.plan import Plan, Priors, as_plan
 from keras_gabor.start.report import Start
@@ -72,24 +72,35 @@ class _Request:
     head: Choice
     start: Start = dataclasses.field(default_factory=Start)
 
-    def run(self, structure: Structure, data: Data | None, restart: bool) -> None:
-        model, random = self.model, np.random.default_rng(self.seed)
+    def draft(self, structure: Structure, data: Data | None, restart: bool) -> Draft:
+        random = np.random.default_rng(self.seed)
         choices: dict[str, Any] = {"restart": restart, "stem": self.stem, "head": self.head}
-        draft = make_draft(structure, data, self.priors, random, **choices)
+        return make_draft(structure, data, self.priors, random, **choices)
+
+    def apply(self, draft: Draft, data: Data | None, restart: bool) -> None:
+        model, is_plan = self.model, isinstance(self.priors, Plan)
         optimizer_state = unused_optimizer_state(model) if restart else Weights()
-        self._report(draft, data)
-        guard = None
+        hashes = set()
         if data is not None and draft.sample and draft.likelihoods and hasattr(model, "fit"):
-            layers = _started_layers(draft)
-            guard = Guard(model, fingerprints(data, draft.sample), layers, self._redo)
-        _commit(draft, optimizer_state, recentres=restart or isinstance(self.priors, Plan))
-        if guard is not None:
-            guard.install()
-        elif isinstance(self.priors, Plan):  # It has drawn every started layer again.
+            hashes = fingerprints(data, draft.sample)
+        self._report(draft, data)
+        _commit(draft, optimizer_state, recentres=restart or is_plan)
+        if hashes:
+            checksums = {layer: checksum(layer) for layer in _started_layers(draft)}
+            Guard(model, hashes, checksums, self._redo).install()
+        elif is_plan:  # It has drawn every started layer again.
             remove_guard(model)
 
     def _redo(self, data: Data) -> None:
-        self.run(Structure(self.model, data.first().x), data, restart=False)
+        # Never a restart, since trained layers may have been unfrozen meanwhile.
+        structure = Structure(self.model, data.first().x)
+        try:
+            draft = self.draft(structure, data, restart=False)
+        except NothingFresh:
+            raise ValueError(CANNOT_REDO) from None
+        if not {slot.name for slot in draft.priors}.issuperset(self.start):
+            raise ValueError(CANNOT_REDO)
+        self.apply(draft, data, restart=False)
 
     def _report(self, draft: Draft, data: Data | None) -> None:
         start, structure = self.start, draft.structure
@@ -191,5 +202,5 @@ def initialize(
     # Workers must agree, so all take the first one's seed.
     seeds = gather_workers(make_generator(seed).integers(2**52, size=1), model.weights[0])
     request = _Request(model, chosen, int(seeds[0]), stem, head)
-    request.run(structure, data, restart)
+    request.apply(request.draft(structure, data, restart), data, restart)
     return request.start

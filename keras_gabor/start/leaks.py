@@ -7,7 +7,7 @@ its own, which looks at the arguments and then calls Keras's.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -16,7 +16,7 @@ from keras import tree
 
 from keras_gabor.backend import is_float
 from keras_gabor.inputs.batches import Batch, Data, is_stream
-from keras_gabor.network.freshness import is_as_started
+from keras_gabor.network.freshness import checksum
 from keras_gabor.network.optimizers import has_stepped
 from keras_gabor.start.sampling import Sample
 
@@ -25,6 +25,11 @@ from keras_gabor.start.sampling import Sample
 NUM_FINGERPRINTS = 256
 MAX_HASHED_VALUES = 2**22  # At a time, and in all for the fingerprints of large examples.
 MIN_FINGERPRINTS = 32  # These still find a run of 3%.
+CANNOT_REDO = (
+    "`initialize` was fitted to examples that this `fit` validates on, so the scores would be too "
+    "high. The start cannot be made again, since some of its layers have been changed or must now "
+    "be kept. Pass `initialize` the same `validation_split`, or only the training rows."
+)
 
 
 def _hashes(x: Any) -> set[int]:
@@ -79,13 +84,13 @@ class Guard:
 
     Attributes:
         hashes: The start's `fingerprints`.
-        layers: Those that the start set.
+        checksums: Those of the layers that the start set.
         redo: Makes the same start again, from other data.
     """
 
     model: keras.Model
     hashes: set[int]
-    layers: Collection[keras.Layer]
+    checksums: Mapping[keras.Layer, int]
     redo: Callable[[Data], None]
 
     def install(self) -> None:
@@ -110,16 +115,11 @@ class Guard:
         # An example that also trains is no leak of ours.
         if not held_out or held_out == _found_in(training, held_out):
             return
-        are_as_started = [is_as_started(layer) for layer in self.layers]
-        if not any(are_as_started):  # Other weights have been loaded.
+        are_unchanged = [checksum(layer) == old for layer, old in self.checksums.items()]
+        if not any(are_unchanged):  # Other weights have been loaded.
             return
-        if not all(are_as_started) or not all(layer.trainable for layer in self.layers):
-            raise ValueError(
-                "`initialize` was fitted to examples that this `fit` validates on, so the scores "
-                "would be too high. The start cannot be made again, since some of its layers have "
-                "been changed or frozen. Pass `initialize` the same `validation_split`, or only "
-                "the training rows."
-            )
+        if not all(are_unchanged):
+            raise ValueError(CANNOT_REDO)
         self.redo(training)
         if arguments.get("verbose", "auto"):
             print(

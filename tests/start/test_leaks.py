@@ -112,14 +112,34 @@ def test_weights_loaded_after_the_start_are_left_alone():
     assert_same(other, model.get_weights())
 
 
-def test_a_start_that_was_partly_changed_stops_fit():
+CHANGES = {
+    "assigned": lambda model, layer: layer.kernel.assign(2 * value(layer.kernel)),
+    "frozen": lambda model, layer: setattr(layer, "trainable", False),
+    "all_frozen": lambda model, layer: setattr(model, "trainable", False),
+    "drawn": lambda model, layer: kg.initialize(model, priors={layer: kg.VarianceScalingPrior()}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_start_that_was_partly_changed_stops_fit(change):
     model = compiled(layers.Dense(8))
     kg.initialize(model, X, Y)
-    model.layers[0].kernel.assign(2 * value(model.layers[0].kernel))
+    CHANGES[change](model, model.layers[0])
     before = model.get_weights()
     with pytest.raises(ValueError, match="Pass `initialize` the same `validation_split`"):
         model.fit(X, Y, validation_split=0.3, verbose=0)
     assert_same(before, model.get_weights())
+
+
+def test_making_the_start_again_spares_a_backbone_that_was_unfrozen_meanwhile():
+    backbone = layers.Dense(8)
+    model = compiled(backbone)
+    backbone.bias.assign(np.ones(8))
+    backbone.trainable, before = False, backbone.get_weights()
+    kg.initialize(model, X, Y, restart=True)
+    backbone.trainable = True
+    model.fit(X, Y, validation_split=0.3, verbose=0)
+    assert_same(before, backbone.get_weights())
 
 
 def test_the_guard_is_not_saved_and_survives_a_failed_fit():
