@@ -35,5 +35,6 @@ _NEED_TFP = {
 def __getattr__(name: str) -> Any:
     # On first use, since TFP takes seconds to load and the other back ends do not have it.
     if name in _NEED_TFP:
+        importlib.import_module("keras_gabor.tfp")  # First, since its error says what to install.
         return getattr(importlib.import_module(f"{__name__}.{_NEED_TFP[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
