@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import losses, tree
+from keras import losses, ops, tree
 from keras.layers import RNN
 
 from keras_gabor.backend import Tensor, as_tensors, tensor_of, to_numpy
@@ -88,9 +88,10 @@ class _DefaultLoss(keras.Loss):
             return losses.mean_squared_error(targets, values)
         if likelihood.family is BERNOULLI:
             return losses.binary_crossentropy(targets, values, from_logits)
-        if targets.shape[-1] == likelihood.width:
-            return losses.categorical_crossentropy(targets, values, from_logits)
-        return losses.sparse_categorical_crossentropy(targets[..., 0], values, from_logits)
+        # On PyTorch, the sparse loss has no gradient for a convolution that ends in a softmax.
+        if targets.shape[-1] != likelihood.width:
+            targets = ops.one_hot(ops.cast(targets[..., 0], "int32"), likelihood.width)
+        return losses.categorical_crossentropy(targets, values, from_logits)
 
 
 class Runner:
@@ -179,7 +180,7 @@ class Runner:
             for variable, value in values:
                 if variables[0] is originals[0]:
                     undo.callback(variable.assign, tensor_of(variable))
-                variable.assign(keras.ops.copy(value))  # JAX's `fit` consumes its buffers.
+                variable.assign(ops.copy(value))  # JAX's `fit` consumes its buffers.
             # As `initialize` does, replace the penalties that hold the labels of an earlier fit.
             for penalty in (each for pair in draft.priors.items() for each in recentred(*pair)):
                 variable = copy_of[id(penalty.weight)]
