@@ -17,7 +17,8 @@ from keras_gabor.diagnostics.draws import read_examples
 from keras_gabor.diagnostics.runner import Runner
 from keras_gabor.inputs.batches import Data
 from keras_gabor.inputs.replay import Replay
-from keras_gabor.internals import chosen_optimizer, rate_argument
+from keras_gabor.internals import rate_argument
+from keras_gabor.network.optimizers import stepping_optimizers
 from keras_gabor.network.structure import Structure
 from keras_gabor.start.draft import Draft
 from keras_gabor.start.drafting import make_draft
@@ -40,12 +41,7 @@ def _stretched(schedule: Schedule, speed: float) -> Schedule:
 
 def _schedules(model: keras.Model) -> dict[keras.Optimizer, Schedule]:
     """Each optimizer's learning rate schedule, where it has one."""
-    optimizer = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if optimizer is None:
-        return {}
-    optimizers = {chosen_optimizer(optimizer, weight) for weight in model.trainable_weights}
-    rates = {each: rate_argument(each) for each in optimizers}
+    rates = {each: rate_argument(each) for each in stepping_optimizers(model)}
     return {each: rate for each, rate in rates.items() if isinstance(rate, Schedule)}
 
 

@@ -40,15 +40,20 @@ def _steps_grow_with_gradient(optimizer: keras.Optimizer) -> bool:
     return large > GRADIENT_RATIO / 2 * small
 
 
-def is_adaptive(model: keras.Model) -> bool:
-    """Whether the model is compiled with an optimizer that a large gradient cannot throw."""
+def stepping_optimizers(model: keras.Model) -> set[keras.Optimizer]:
+    """The optimizers that take the model's steps, inside any that wrap or choose among them."""
     optimizer = getattr(model, "optimizer", None)
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         optimizer = optimizer.inner_optimizer
     if optimizer is None:
-        return False
-    chosen = {chosen_optimizer(optimizer, weight) for weight in model.trainable_weights}
-    return not any(map(_steps_grow_with_gradient, chosen))
+        return set()
+    return {chosen_optimizer(optimizer, weight) for weight in model.trainable_weights}
+
+
+def is_adaptive(model: keras.Model) -> bool:
+    """Whether the model is compiled with an optimizer that a large gradient cannot throw."""
+    optimizers = stepping_optimizers(model)
+    return bool(optimizers) and not any(map(_steps_grow_with_gradient, optimizers))
 
 
 def _unused_state(optimizer: keras.Optimizer) -> Weights:
