@@ -14,7 +14,7 @@ from keras.layers import RNN
 
 from keras_gabor.backend import Tensor, as_tensors, tensor_of, to_numpy
 from keras_gabor.diagnostics.copies import has_own_step, trainable_copy
-from keras_gabor.inputs.batches import Batch
+from keras_gabor.inputs.batches import Batch, concatenate
 from keras_gabor.inputs.examples import Examples
 from keras_gabor.internals import loss_arguments
 from keras_gabor.likelihoods.families import BERNOULLI
@@ -41,18 +41,20 @@ def _chunks(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
             yield [first, *itertools.islice(equals, room)]  # noqa: B031
 
 
-def _fit(model: keras.Model, chunk: list[Batch]) -> None:
+def _fit(model: keras.Model, rows: Batch, num_steps: int) -> None:
+    """Cut the rows into equal batches, and take a step on each."""
+    stack = rows.map(lambda array: array.reshape(num_steps, -1, *array.shape[1:]))
+
     def arguments(batch: Batch) -> tuple[Any, ...]:
         return as_tensors(keras.utils.pack_x_y_sample_weight(*batch.parts))
 
     # PyTorch has no `steps_per_execution`, and in JAX's loop a CPU convolves far more slowly.
-    data = (arguments(batch) for batch in chunk)
+    data = (arguments(stack[step]) for step in range(num_steps))
     if keras.backend.backend() == "tensorflow":
         # Keras's loop over several steps fails where batch norm has several replicas.
         is_replicated = model.distribute_strategy.num_replicas_in_sync > 1
         model.steps_per_execution = 1 if is_replicated else ALL_STEPS
         tf_data = importlib.import_module("tensorflow").data
-        stack = chunk[0].map(lambda *arrays: np.stack(arrays), *chunk[1:])
         options = tf_data.Options()  # Tuning so short a pipeline costs more than it saves.
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
@@ -64,12 +66,18 @@ def _fit(model: keras.Model, chunk: list[Batch]) -> None:
         keras.Model.fit(model, data, shuffle=False, verbose=0)
 
 
-def train(model: keras.Model, batches: Iterable[Batch]) -> list[float]:
-    """Take a step of `fit` on each batch in turn. Return some measures of a step's seconds."""
+def train(
+    model: keras.Model, batches: Iterable[Batch], prepare: Callable[[Batch], Batch] | None = None
+) -> list[float]:
+    """Take a step of `fit` on each batch in turn. Return some measures of a step's seconds.
+
+    Args:
+        prepare: Changes the rows of many batches at once, which is quicker than one at a time.
+    """
     seconds = []
     for chunk in _chunks(batches):
-        began = time.perf_counter()
-        _fit(model, chunk)
+        began, rows = time.perf_counter(), concatenate(chunk)
+        _fit(model, prepare(rows) if prepare else rows, len(chunk))
         seconds.append((time.perf_counter() - began) / len(chunk))
     return seconds
 
@@ -115,6 +123,7 @@ class Runner:
         if not self._has_own_loss:
             loss = self._per_output(map(_DefaultLoss, self.likelihoods), None)
         self.copy = trainable_copy(structure, loss, loss_weights)
+        self._unused_state = unused_optimizer_state(self.copy)
         self.step_seconds: list[float] = []
         layers = structure.layers.values()
         states = [layer.states for layer in layers if isinstance(layer, RNN) and layer.stateful]
@@ -127,13 +136,16 @@ class Runner:
         flat = [by_index.get(output.index, unscored) for output in self.structure.outputs]
         return tree.pack_sequence_as(self.structure.trace.prediction, flat)
 
-    def _as_trained(self, batch: Batch) -> Batch:
-        """Check a batch's targets, and return it as the copy's loss takes it."""
+    def _checked_size(self, batch: Batch) -> Batch:
         if self._state_rows - {len(batch)}:
             raise ValueError(
                 f"The model is stateful, so it trains on batches of {min(self._state_rows)} "
                 f"examples. Received: {len(batch)}. Set `batch_size`, or drop any remainder."
             )
+        return batch
+
+    def _as_trained(self, batch: Batch) -> Batch:
+        """Check a batch's targets, and return it as the copy's loss takes it."""
         targets, weights = zip(*(each.read(batch) for each in self.likelihoods), strict=True)
         if self._has_own_loss:
             return batch
@@ -174,8 +186,7 @@ class Runner:
         """Give the copy a start. Where it shares the model's layers, take that back afterwards."""
         originals, variables = self.structure.model.variables, self.copy.variables
         copy_of = dict(zip(map(id, originals), variables, strict=True))
-        values = unused_optimizer_state(self.copy)
-        values = values.updated(variables, [draft.weights[each] for each in originals])
+        values = self._unused_state.updated(variables, [draft.weights[each] for each in originals])
         with contextlib.ExitStack() as undo:
             for variable, value in values:
                 if variables[0] is originals[0]:
@@ -199,6 +210,6 @@ class Runner:
         """Train from `start`, and yield `measure()` after each number of steps in `marks`."""
         with self._started(start):
             for count in np.diff(marks, prepend=0).tolist():
-                ahead = itertools.islice(batches, count)
-                self.step_seconds += train(self.copy, map(self._as_trained, ahead))
+                ahead = map(self._checked_size, itertools.islice(batches, count))
+                self.step_seconds += train(self.copy, ahead, self._as_trained)
                 yield measure()

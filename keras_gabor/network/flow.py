@@ -10,7 +10,7 @@ import numpy as np
 from keras import tree
 
 from keras_gabor.backend import Shape, Tensor, as_tensors, dtype_of, eager
-from keras_gabor.network.forward import forward
+from keras_gabor.network.forward import Pass, forward
 from keras_gabor.network.slots import Kernels, Slot, build, own_weights
 from keras_gabor.network.traces import Trace, Tracer, culprits, same
 
@@ -96,10 +96,13 @@ class Flow(Kernels):
         before = [*quiet.inputs.values(), *quiet.outputs]
         return not all(map(same, before, [*noisy.inputs.values(), *noisy.outputs]))
 
+    @functools.cached_property
+    def _training_pass(self) -> Pass:
+        return eager(forward)(self.model, self.example, noise=True)
+
     def updates_itself(self, layer: keras.Layer) -> bool:
         """Whether a layer assigns to its own weights in training, as a memory bank does."""
-        state = eager(forward)(self.model, self.example, noise=True).state
-        return any(state(weight) is not None for weight in own_weights(layer))
+        return any(self._training_pass.state(weight) is not None for weight in own_weights(layer))
 
     @functools.cached_property
     def _normalizing(self) -> Trace:
