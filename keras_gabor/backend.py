@@ -84,24 +84,25 @@ def outside_trace() -> contextlib.AbstractContextManager[Any]:
 
 def pullback(
     function: Callable[[list[Tensor]], Tensor], values: list[Tensor]
-) -> Callable[[Tensor], list[Tensor]]:
-    """Return a function from a direction to the gradients of `direction @ function(values)`."""
+) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+    """Return `function(values)`, and a map from a direction to the gradients along it."""
     name = keras.backend.backend()
     module = importlib.import_module(name)
     if name == "jax":
-        backward = module.vjp(function, values)[1]
-        return lambda direction: backward(direction)[0]
+        output, backward = module.vjp(function, values)
+        return output, lambda direction: backward(direction)[0]
     if name == "torch":
         values = [value.detach().requires_grad_() for value in values]
         with module.enable_grad():
             output = function(values)
         options = {"retain_graph": True, "materialize_grads": True}
-        return lambda direction: module.autograd.grad(output, values, direction, **options)
+        backward = functools.partial(module.autograd.grad, output, values, **options)
+        return output.detach(), backward
     with module.GradientTape(persistent=True) as tape:
         tape.watch(values)
         output = function(values)
     # An embedding's gradient comes as slices, which the conversion makes dense.
-    return lambda direction: [
+    return output, lambda direction: [
         module.convert_to_tensor(part) for part in tape.gradient(output, values, direction, "zero")
     ]
 

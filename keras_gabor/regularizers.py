@@ -17,6 +17,7 @@ DEFAULT_STRENGTH = 1e-5  # Exact MAP for 100,000 examples.
 # A random filter's misfit is near 1, so this is a little above a classifier's first loss. At 1,
 # half of the gain from a random start is lost.
 DEFAULT_SHAPE_STRENGTH = 6.0
+DEFAULT_FREE_MISFIT = 0.3
 
 
 @register
@@ -31,6 +32,8 @@ class PriorRegularizer(keras.regularizers.Regularizer):
         layout: As in `PriorInitializer`.
         saveable: Whether to refuse a prior that cannot be saved. `model.save` would only find
             that out after it has emptied its target file.
+        in_loss: Whether the penalty counts in `loss` and `val_loss`. If not, its value is 0 and its
+            gradient is the same, so training is unchanged and early stopping sees the data's loss.
 
     Raises:
         ValueError: If an argument is invalid, or `saveable` is true and the prior cannot be saved.
@@ -49,8 +52,10 @@ class PriorRegularizer(keras.regularizers.Regularizer):
         *,
         layout: str = "conv",
         saveable: bool = True,
+        in_loss: bool = True,
     ) -> None:
         self.prior = to_prior(prior)
+        self.in_loss = check_choice("in_loss", in_loss, [True, False])
         if saveable:
             check_saveable(self.prior)
         self.strength = check_number("strength", strength, 0)
@@ -59,14 +64,18 @@ class PriorRegularizer(keras.regularizers.Regularizer):
     def __call__(self, x: Tensor) -> Tensor:
         kernel = widen(x)
         kernel = relayout(ops, kernel, self.layout, prior_shape(tuple(kernel.shape), self.layout))
-        return ops.cast(self._penalty(kernel), keras.config.floatx())
+        penalty = self._penalty(kernel)
+        if not self.in_loss:
+            penalty = penalty - ops.stop_gradient(penalty)
+        return ops.cast(penalty, keras.config.floatx())
 
     def _penalty(self, kernel: Tensor) -> Tensor:
         return self.strength * self.prior.energy(kernel)
 
     def get_config(self) -> dict[str, Any]:
         prior = serialize_prior(self.prior)
-        return {"prior": prior, "strength": self.strength, "layout": self.layout}
+        settings = {name: getattr(self, name) for name in ("strength", "layout", "in_loss")}
+        return {"prior": prior, **settings}
 
 
 @register
@@ -84,6 +93,9 @@ class GaborRegularizer(PriorRegularizer):
         layout: As in `PriorInitializer`.
         image_shape: As in `GaborInitializer`.
         saveable: As in `PriorRegularizer`.
+        in_loss: As in `PriorRegularizer`.
+        free_misfit: The misfit that costs nothing. Above it, the excess is squared. At 0 the
+            misfit counts as it is, which is the default if you pass either strength.
 
     Raises:
         ValueError: As in `PriorRegularizer`.
@@ -103,24 +115,35 @@ class GaborRegularizer(PriorRegularizer):
         layout: str = "conv",
         image_shape: Shape | None = None,
         saveable: bool = True,
+        in_loss: bool = True,
+        free_misfit: float | None = None,
     ) -> None:
+        if free_misfit is None:
+            is_default = strength is None and shape_strength is None
+            free_misfit = DEFAULT_FREE_MISFIT if is_default else 0.0
         if shape_strength is None:
             shape_strength = DEFAULT_SHAPE_STRENGTH if strength is None else 0.0
         prior = as_gabor_prior(prior, image_shape)
         strength = 0.0 if strength is None else strength
-        super().__init__(prior, strength, layout=layout, saveable=saveable)
+        super().__init__(prior, strength, layout=layout, saveable=saveable, in_loss=in_loss)
+        self.free_misfit = check_number("free_misfit", free_misfit, 0, 1)
         self.shape_strength = check_number("shape_strength", shape_strength, 0)
 
     @override
     def _penalty(self, kernel: Tensor) -> Tensor:
         if not self.shape_strength:
             return super()._penalty(kernel)
-        penalty = self.shape_strength * self.prior.misfit(kernel)
+        misfit = self.prior.misfit(kernel)
+        if self.free_misfit:
+            # Squared, so that a loss of any size meets a pull that starts from nothing.
+            misfit = ops.square(ops.relu(misfit - self.free_misfit))
+        penalty = self.shape_strength * misfit
         return penalty + super()._penalty(kernel) if self.strength else penalty
 
     @override
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "shape_strength": self.shape_strength}
+        shape = {"shape_strength": self.shape_strength, "free_misfit": self.free_misfit}
+        return {**super().get_config(), **shape}
 
 
 @register
@@ -131,6 +154,7 @@ class FeatureSpecificRegularizer(PriorRegularizer):
         prior: The head's prior, such as a `FeatureSpecificInitializer`'s `prior`.
         strength: As in `PriorRegularizer`.
         layout: As in `PriorInitializer`.
+        in_loss: As in `PriorRegularizer`.
 
     Raises:
         ValueError: If `prior` is of another class, or as in `PriorRegularizer`.
@@ -147,5 +171,7 @@ class FeatureSpecificRegularizer(PriorRegularizer):
         strength: float = DEFAULT_STRENGTH,
         *,
         layout: str = "conv",
+        in_loss: bool = True,
     ) -> None:
-        super().__init__(as_prior(prior, FeatureSpecificPrior), strength, layout=layout)
+        prior = as_prior(prior, FeatureSpecificPrior)
+        super().__init__(prior, strength, layout=layout, in_loss=in_loss)

@@ -13,9 +13,11 @@ from keras_gabor.start.steps.head import FitHead
 from keras_gabor.start.steps.hidden import FitHiddenFilters
 from keras_gabor.start.steps.positions import DrawPositions
 from keras_gabor.start.steps.stem import CalibrateStem
+from keras_gabor.start.steps.tables import CalibrateDense
 
 __all__ = [
     "Balance",
+    "CalibrateDense",
     "CalibrateStem",
     "Draft",
     "DrawDepthwise",

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import losses, ops, tree
+from keras import ops, tree
 from keras.layers import RNN
 
 from keras_gabor.backend import Tensor, as_tensors, tensor_of, to_numpy
@@ -17,8 +17,8 @@ from keras_gabor.diagnostics.copies import has_own_step, trainable_copy
 from keras_gabor.inputs.batches import Batch, concatenate
 from keras_gabor.inputs.examples import Examples
 from keras_gabor.internals import loss_arguments
-from keras_gabor.likelihoods.families import BERNOULLI
-from keras_gabor.likelihoods.likelihood import Likelihood, find_likelihood
+from keras_gabor.likelihoods.likelihood import find_likelihood
+from keras_gabor.likelihoods.losses import DefaultLoss
 from keras_gabor.likelihoods.objective import Objective
 from keras_gabor.likelihoods.scores import Scores
 from keras_gabor.network.hooks import replaced
@@ -82,26 +82,6 @@ def train(
     return seconds
 
 
-class _DefaultLoss(keras.Loss):
-    """Cross-entropy or squared error, for targets as `Likelihood.read` gives them."""
-
-    def __init__(self, likelihood: Likelihood) -> None:
-        super().__init__(name=f"loss_{likelihood.index}")
-        self._likelihood = likelihood
-
-    def call(self, targets: Tensor, values: Tensor) -> Tensor:
-        likelihood, output = self._likelihood, self._likelihood.output
-        values, from_logits = output.arranged(values), output.link == "linear"
-        if likelihood.is_regression:
-            return losses.mean_squared_error(targets, values)
-        if likelihood.family is BERNOULLI:
-            return losses.binary_crossentropy(targets, values, from_logits)
-        # On PyTorch, the sparse loss has no gradient for a convolution that ends in a softmax.
-        if targets.shape[-1] != likelihood.width:
-            targets = ops.one_hot(ops.cast(targets[..., 0], "int32"), likelihood.width)
-        return losses.categorical_crossentropy(targets, values, from_logits)
-
-
 class Runner:
     """Trains one copy of a model from any start, and scores it along the way.
 
@@ -121,7 +101,7 @@ class Runner:
         loss, loss_weights = loss_arguments(model)
         self._has_own_loss = loss is not None or (model.compiled and has_own_step(model))
         if not self._has_own_loss:
-            loss = self._per_output(map(_DefaultLoss, self.likelihoods), None)
+            loss = self._per_output(map(DefaultLoss, self.likelihoods), None)
         self.copy = trainable_copy(structure, loss, loss_weights)
         self._unused_state = unused_optimizer_state(self.copy)
         self.step_seconds: list[float] = []

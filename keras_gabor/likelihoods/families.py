@@ -130,7 +130,8 @@ class Bernoulli(Family):
 
     @override
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.sum(np.logaddexp(0, logits) - targets * logits, axis=-1)
+        softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))  # `logaddexp` is slow.
+        return np.sum(softplus - targets * logits, axis=-1)
 
     @override
     def tensor_losses(self, logits: Tensor, targets: Tensor) -> Tensor:

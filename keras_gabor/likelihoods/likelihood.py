@@ -17,6 +17,7 @@ from keras_gabor.network.outputs import Output
 
 # By custom these mark a pixel or a token that has no label.
 UNLABELLED = (-1, -100, 255)
+MAX_COLUMNS = 32  # More targets are folded into this many, to bound what is measured for each.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +117,17 @@ class Likelihood:
             return targets
         return (targets == np.arange(self.width)).astype("float32")
 
+    def columns(self, batch: Batch) -> np.ndarray:
+        """Return each example's targets as a short row. Those of many positions are averaged."""
+        targets, weights = self.read(batch)
+        columns = np.arange(min(self.width, MAX_COLUMNS))
+        if targets.shape[-1] != self.width:
+            targets = targets % MAX_COLUMNS == columns
+        else:
+            targets = targets @ (np.arange(self.width)[:, None] % MAX_COLUMNS == columns)
+        targets = targets * (weights > 0)[..., None]
+        return targets.reshape(len(batch), -1, len(columns)).mean(axis=1)
+
     def classes(self, batch: Batch) -> np.ndarray:
         """Return each example's class. Those that have none get the number of classes."""
         targets, weights = self.read(batch)
@@ -143,15 +155,16 @@ def arranged(output: Output, targets: Any) -> np.ndarray:
 def _family(output: Output, targets: np.ndarray, loss: keras.losses.Loss | None) -> Family:
     """The loss decides if it can, then the output's link, and then the targets."""
     width = output.shape[-1]
-    if targets.shape[1:-1] != output.shape[:-1] or targets.shape[-1] not in (1, width):
+    of_loss = None if loss is None else family_of_loss(loss, output)
+    takes_indices = loss is None or of_loss is CATEGORICAL
+    widths = (1, width) if takes_indices else (width,)
+    if targets.shape[1:-1] != output.shape[:-1] or targets.shape[-1] not in widths:
         raise ValueError(
             f"The targets do not fit the output, whose shape after the batch is {output.shape}. "
-            f"Received: {targets.shape[1:-1]} positions with {targets.shape[-1]} columns. If your "
-            "loss takes targets of another form, `initialize` needs `head=False`."
+            f"Received: {targets.shape[1:-1]} positions with {targets.shape[-1]} columns."
         )
     if targets.shape[-1] != width:
         return CATEGORICAL
-    of_loss = None if loss is None else family_of_loss(loss, output)
     if of_loss is GAUSSIAN or (of_loss is not None and output.link != "softmax"):
         return of_loss
     if output.link in BY_LINK:

@@ -70,6 +70,10 @@ class Objective:
         names = getattr(model, "output_names", None)
         return cls(structure.outputs, structure.trace.prediction, *loss_arguments(model), names)
 
+    def shape_of(self, output: Output) -> tuple[int, ...]:
+        """An output's shape after the batch, as the model returns it."""
+        return tree.flatten(self._prediction)[output.index].shape[1:]
+
     def terms(self, batch: Batch) -> dict[int, Term]:
         """Return the term of each output that has targets and counts, by the output's index."""
         if batch.y is None:

@@ -49,7 +49,9 @@ def family_of_loss(loss: keras.losses.Loss, output: Output) -> Family | None:
         at_right = value(indices, right)
         renumbered = value(width - 1 - indices, right[..., ::-1].copy())
         is_symmetric = width > 1 and np.isclose(renumbered, at_right, rtol=ROUNDING)
-        return CATEGORICAL if is_symmetric and at_right < value(indices, wrong) else None
+        # A contrastive loss asks only which examples share an index, and so ignores this swap.
+        is_class = at_right + ROUNDING * abs(at_right) < value(1 - indices, right)
+        return CATEGORICAL if is_symmetric and is_class else None
     # Classes compete, so only the differences of logits count, or the ratios of probabilities.
     others = value(labels, right + FAR), value(labels, right * FAR)
     compete = width > 1 and np.isclose(others, at_right, rtol=ROUNDING).any()

@@ -25,7 +25,7 @@ class Output:
         is_channels_first: Whether the model gives it with channels first.
         link: `"softmax"`, `"sigmoid"` or `"linear"`.
         head: The layer that alone leads to it, if there is one.
-        tail: What follows that layer.
+        tail: What follows that layer, or None if its units are not the output's channels.
         norms: The batch norm layers in the tail, which `tail` leaves out.
         has_skip: Whether the model's input reaches it past every kernel, as in a denoiser.
         pools_unevenly: Whether the tail pools the head's positions by other than their mean.

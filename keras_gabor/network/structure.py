@@ -1,5 +1,6 @@
 """What a model's layers are for: which are its stems, and which its heads."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -102,22 +103,38 @@ class Structure(Flow):
             for index, (head, pair) in enumerate(zip(self._likely_heads, pairs, strict=True))
         ]
 
+    def _with_head(self, index: int, slot: Slot) -> Output:
+        if self._could_be_head(slot, self.trace.outputs[index]):
+            return describe_output(self, index, slot)
+        return dataclasses.replace(self.outputs[index], head=slot, norms=self.norms_after(slot))
+
+    def _rearranged_head(self, index: int) -> Slot | None:
+        """The layer that alone leads to an output of another width, as through a pixel shuffle."""
+        suspects = self.called[-1:] if len(self.outputs) == 1 else self.called
+        last = next((slot for slot in reversed(suspects) if self.leads_to(slot)[index]), None)
+        if last is None or not last.is_plain:
+            return None
+        others = self.tracer(changed=set(self.trace.inputs) - {last.caller})
+        return last if same(self.trace.outputs[index], others.outputs[index]) else None
+
     def outputs_with_heads(self, choice: Choice = None) -> list[Output]:
-        """The outputs that have a head."""
-        if choice is None:
-            for index, output in enumerate(self.outputs):
-                if output.head is None and self._likely_heads[index] is not None:
-                    self._refuse_rivals(index)
-            return [output for output in self.outputs if output.head is not None]
+        """The outputs that have a head, whether or not its units are their channels."""
         chosen = []
+        for index, output in enumerate(self.outputs if choice is None else ()):
+            if output.head is not None:
+                chosen.append(output)
+            elif self._likely_heads[index] is not None:
+                self._refuse_rivals(index)
+            elif slot := self._rearranged_head(index):
+                chosen.append(self._with_head(index, slot))
         for slot in map(self.slot, _names(choice)):
             reached = np.flatnonzero(self.leads_to(slot))
-            if not len(reached) or not self._could_be_head(slot, self.trace.outputs[reached[0]]):
+            if not len(reached) or not slot.is_plain:
                 raise ValueError(
                     f"The layer {slot.name!r} is not a head: a Dense layer or a convolution that "
-                    "leads to an output, with one unit for each of its channels."
+                    "leads to an output with no other kernel in between."
                 )
-            chosen.append(describe_output(self, reached[0], slot))
+            chosen.append(self._with_head(reached[0], slot))
         return chosen
 
     def _refuse_rivals(self, index: int) -> None:

@@ -24,34 +24,16 @@ class Tail:
 
     Attributes:
         link: `"linear"`, `"sigmoid"`, `"softmax"`, `"log_softmax"`, or `"other"` if none fits.
-        keeps_order: Whether a larger value of `z` gave an output at least as large.
     """
 
     link: str
     gain: np.ndarray
     offset: np.ndarray
-    respond: Response
-    keeps_order: bool = True
 
     @property
     def is_bare(self) -> bool:
         """Whether the link is all that there is."""
         return self.link != "other" and bool(np.all(self.gain == 1)) and not self.offset.any()
-
-    def invert(self, outputs: np.ndarray) -> np.ndarray:
-        """Return the `z` that gives these outputs, for a rising tail that acts on each alone."""
-        # Dense near zero, and far enough out for an unbounded activation.
-        grid = np.sinh(np.linspace(-12, 12, 49))
-        with np.errstate(all="ignore"):
-            table = np.array([self.respond(np.full(len(self.gain), z)) for z in grid])
-        table = np.nan_to_num(table, posinf=1e30, neginf=-1e30)
-        columns = []
-        for responses, wanted in zip(table.T, outputs.T, strict=True):
-            # Where the response is flat there is no gradient, so stop short of that.
-            rises = np.flatnonzero(np.diff(responses) > 0.01 * wanted.std())
-            span = slice(rises.min(), rises.max() + 2) if len(rises) else slice(24, 25)
-            columns.append(np.interp(wanted, responses[span], grid[span]))
-        return np.stack(columns, axis=1)
 
 
 def _explain(link: str, probes: np.ndarray, outputs: np.ndarray) -> tuple[float, Any, Any]:
@@ -80,7 +62,7 @@ def _best_link(respond: Response, probes: np.ndarray, links: tuple[str, ...]) ->
     # Of links that fit about equally well, the first is taken.
     link = min(links, key=lambda link: max(fits[link][0], 1e-3))
     error, gain, offset = fits[link]
-    return Tail(link, gain, offset, respond) if error < TOLERANCE else None
+    return Tail(link, gain, offset) if error < TOLERANCE else None
 
 
 def measure_tail(respond: Response, width: int) -> Tail:
@@ -92,5 +74,4 @@ def measure_tail(respond: Response, width: int) -> Tail:
     # Any smooth function looks like a gentle link from this close.
     if tail and np.abs(tail.gain).min() > 3:
         return tail
-    keeps_order = bool(np.all((respond(direction) - respond(-direction)) * direction > 0))
-    return Tail("other", np.ones(width), np.zeros(width), respond, keeps_order)
+    return Tail("other", np.ones(width), np.zeros(width))

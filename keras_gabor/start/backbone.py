@@ -11,6 +11,7 @@ from keras_gabor.network.structure import Structure
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
 from keras_gabor.start.draft import Draft
 from keras_gabor.start.features import Target, collect_rows
+from keras_gabor.start.heads.closed_form import head_sample
 from keras_gabor.start.reading import sample_for
 from keras_gabor.start.solvers.head_priors import (
     PRESETS,
@@ -18,7 +19,7 @@ from keras_gabor.start.solvers.head_priors import (
     prior_from_rows,
 )
 from keras_gabor.start.steps.batch_norm import SetBatchNorm
-from keras_gabor.start.steps.head import FitHead, head_sample, most_examples
+from keras_gabor.start.steps.head import FitHead, most_examples
 
 
 def fit_to_backbone(

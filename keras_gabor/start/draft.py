@@ -10,6 +10,8 @@ from keras import Layer, Variable, ops
 
 from keras_gabor.backend import to_numpy
 from keras_gabor.likelihoods.likelihood import Likelihood
+from keras_gabor.likelihoods.objective import Term
+from keras_gabor.network.outputs import Output
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.structure import Structure
 from keras_gabor.network.weights import Weights
@@ -27,6 +29,26 @@ class Note:
     reason: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """The layer that alone leads to an output, with what that output is trained on.
+
+    Attributes:
+        likelihood: None if only the loss itself can read the targets.
+        is_regression: Whether the loss measures errors in the targets' units, even after a link.
+    """
+
+    output: Output
+    term: Term
+    likelihood: Likelihood | None
+    is_regression: bool
+
+    @property
+    def slot(self) -> Slot:
+        assert self.output.head is not None
+        return self.output.head
+
+
 class Draft:
     """New values for a model's weights, which each step gets in turn. The model is not changed.
 
@@ -39,11 +61,13 @@ class Draft:
             and the layers in `fresh`.
         fresh: The trainable layers that hold nothing learned.
         stems: The slots that read the input.
-        likelihoods: Those of the outputs whose heads are to be fitted.
+        heads: For each output that has targets, its `slot` and its `output`.
+        likelihoods: Those of the heads whose targets are classes, labels or values.
         sample: The data, or None if there is none.
         weights: The new values.
         drawn: The values as they were before any step.
         notes: What happened to each slot or layer.
+        errors: For each fitted head of a regression, its loss above that of perfect outputs.
 
     Example:
         >>> class Halve(kg.steps.Step):
@@ -61,12 +85,18 @@ class Draft:
         self.priors: dict[Slot, Prior] = {}
         self.fresh: set[Layer] = set()
         self.stems: list[Slot] = []
-        self.likelihoods: list[Likelihood] = []
+        self.heads: list[Head] = []
         self.sample: Sample | None = None
         self.weights = Weights()
         self.drawn = Weights()
         self.notes: dict[Slot | Layer, Note] = {}
+        self.errors: dict[Slot, float] = {}
         self._spectral_norms = structure.of_kind("spectral_normalization")
+
+    @property
+    def likelihoods(self) -> list[Likelihood]:
+        found = (head.likelihood for head in self.heads if head.output.tail is not None)
+        return [likelihood for likelihood in found if likelihood is not None]
 
     def note(self, subject: Slot | Layer, action: str, reason: str) -> None:
         """Say what happened to a slot or a layer, for the report.
@@ -156,6 +186,18 @@ class Draft:
         """
         kernel = relayout(np, self.value(slot.kernel), slot.layout, slot.shape)
         return kernel.reshape(slot.fan_in, -1)
+
+    def bias(self, slot: Slot) -> np.ndarray:
+        """Read what a slot's layer adds to its filters' outputs.
+
+        Args:
+            slot: The slot.
+
+        Returns:
+            A value for each filter, which is zero if the layer has no bias.
+        """
+        bias = getattr(slot.layer, "bias", None)
+        return np.zeros(slot.shape[-1], "float32") if bias is None else self.value(bias)
 
     def set_kernel(self, slot: Slot, matrix: np.ndarray) -> None:
         """Give a slot a new kernel.

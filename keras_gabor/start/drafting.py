@@ -20,7 +20,7 @@ from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.assignment import assign_priors, own_prior
 from keras_gabor.start.draft import Draft
 from keras_gabor.start.plan import Plan, Priors, as_plan
-from keras_gabor.start.reading import head_likelihoods, sample_for
+from keras_gabor.start.reading import find_heads, sample_for
 
 
 class NothingFresh(ValueError):
@@ -177,7 +177,7 @@ def make_draft(
     draft.drawn = Weights(draft.weights)
     steps = [] if isinstance(priors, Mapping) else as_plan(priors).all_steps()
     if steps and data is not None:
-        draft.likelihoods = head_likelihoods(structure, data, head)
+        draft.heads = find_heads(structure, data, head)
         draft.sample = sample_for(structure, data, draft.likelihoods)
     for step in steps:
         step.apply(draft)

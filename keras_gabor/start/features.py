@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from keras import Layer, ops
+from keras import Layer
 
-from keras_gabor.backend import Tensor, widen
+from keras_gabor.backend import widen
 from keras_gabor.inputs.batches import Batch
-from keras_gabor.likelihoods.likelihood import Likelihood, arranged
+from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.network.forward import forward
 from keras_gabor.network.hooks import channels_last
 from keras_gabor.network.patches import Patches
@@ -26,6 +26,9 @@ MAX_POSITION_VALUES = 2**24
 # Noise is measured on an eighth of the sample, or on more where that costs next to nothing.
 MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES = 16, 512
 CHEAP_ACTIVATIONS = 2**23
+
+# Some examples, by their indices, and the layers that use the batch's statistics on them.
+type Mode = tuple[np.ndarray, Sequence[Layer]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +50,8 @@ class _Collector:
         self._features = np.empty((0, 0), "float32")
         self._count = 0
 
-    def add(
-        self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: np.ndarray, skip: np.ndarray
-    ) -> None:
+    def add(self, rows: np.ndarray, batch: Batch, maps: np.ndarray, mask: np.ndarray) -> None:
         targets, weights = self._likelihood.read(batch, mask)
-        if self._likelihood.output.has_skip and self._likelihood.is_regression:
-            targets = targets - arranged(self._likelihood.output, skip)
         weights[len(np.unique(rows)) :] = 0  # Repeats that only fill the batch.
         patches = Patches(self._slot and self._slot.layer, maps)
         chosen = np.flatnonzero(weights)
@@ -116,22 +115,12 @@ def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]
     return np.ravel_multi_index([(2 * i + 1) * new // (2 * old) for i, old, new in axes], coarse)
 
 
-def _output_zeros(layer: Layer, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    return 0 * call(*args, **kwargs)
-
-
 def _features(
     draft: Draft, targets: Sequence[Target], batch_norms: Sequence[Layer], noise: bool
 ) -> Callable[[Weights, Any], Any]:
-    """Return a function for `measure`: each target's inputs, and the outputs' masks and values.
-
-    A head that the input skips past outputs zeros, so that the values are the skip's alone.
-    """
-    outputs = [likelihood.output for likelihood in draft.likelihoods]
-    skipped = [output.head.layer for output in outputs if output.head and output.has_skip]
-    hooks = [(layer, _output_zeros) for layer in skipped]
+    """Return a function for `measure`: each target's inputs, and the outputs' masks."""
     layers = [target.slot and target.slot.layer for target in targets]
-    options: dict[str, Any] = {"batch_norms": batch_norms, "noise": noise, "hooks": hooks}
+    options: dict[str, Any] = {"batch_norms": batch_norms, "noise": noise}
 
     def function(weights: Weights, x: Any) -> Any:
         result = forward(draft.structure.model, x, weights, watch=filter(None, layers), **options)
@@ -139,31 +128,34 @@ def _features(
             channels_last(layer, result.calls[layer][-1].inputs) if layer else result.outputs[0]
             for layer in layers
         ]
-        skips = [widen(output) if skipped else ops.zeros(()) for output in result.outputs]
-        return list(map(widen, inputs)), result.masks, skips
+        return list(map(widen, inputs)), result.masks
 
     return function
 
 
-def _collect(
-    draft: Draft,
-    targets: Sequence[Target],
-    sample: Sample,
-    modes: Sequence[Sequence[Layer]],
-    noise: bool,
-) -> list[_Collector]:
-    """Run the sample. Each mode lists the layers that use the batch's statistics.
+def batch_norm_modes(draft: Draft, count: int) -> list[Mode]:
+    """Deal examples out to the modes in which a head will get its features.
 
-    Of two modes, the first gets a quarter of the examples.
+    Trained batch norm keeps its moving statistics, though training will use each batch's. A quarter
+    of the examples get the former, so that the head suits both, and the drift between them.
     """
+    notes = {layer: draft.notes.get(layer) for layer in draft.structure.batch_norms}
+    unset = [layer for layer, note in notes.items() if not note or note.action != "fitted"]
+    rows = np.arange(count)
+    if not unset or count < 4:
+        return [(rows, [])]
+    return [(rows[: count // 4], []), (rows[count // 4 :], unset)]
+
+
+def _collect(
+    draft: Draft, targets: Sequence[Target], sample: Sample, modes: Sequence[Mode], noise: bool
+) -> list[_Collector]:
     collectors = [_Collector(target, len(sample)) for target in targets]
-    parts = np.split(np.arange(len(sample)), [len(sample) // 4] if len(modes) > 1 else [])
-    for part, batch_norms in zip(parts, modes, strict=True):
+    for part, batch_norms in modes:
         function = _features(draft, targets, batch_norms, noise)
-        for rows, batch, (inputs, masks, skips) in measure(draft, sample.examples[part], function):
+        for rows, batch, (inputs, masks) in measure(draft, sample.examples[part], function):
             for collector, target, maps in zip(collectors, targets, inputs, strict=True):
-                index = target.likelihood.index
-                collector.add(part[rows], batch, maps, masks[index], skips[index])
+                collector.add(part[rows], batch, maps, masks[target.likelihood.index])
     return collectors
 
 
@@ -175,8 +167,9 @@ def _noises(
         return [None] * len(targets)
     count = max(len(sample) // 8, CHEAP_ACTIVATIONS // draft.structure.activation_size)
     few = sample.balanced(np.clip(count, MIN_NOISY_EXAMPLES, MAX_NOISY_EXAMPLES))
+    modes = [(np.arange(len(few)), batch_norms)]
     clean, noisy = (
-        [collector.features for collector in _collect(draft, targets, few, [batch_norms], noise)]
+        [collector.features for collector in _collect(draft, targets, few, modes, noise)]
         for noise in (False, True)
     )
     return [Noise.measure(*pair) for pair in zip(clean, noisy, strict=True)]
@@ -191,20 +184,17 @@ def collect_rows(
         exact: False if fresh batch norm does not have its moving statistics yet.
     """
     structure = draft.structure
-    # Trained batch norm keeps its moving statistics, though training will use each batch's. The
-    # rows come from both modes, so that the head suits both, and the drift between them.
-    notes = {layer: draft.notes.get(layer) for layer in structure.batch_norms}
-    unset = [layer for layer, note in notes.items() if not note or note.action != "fitted"]
-    modes = [[], unset] if unset and len(sample) >= 4 else [[]]
+    modes = batch_norm_modes(draft, len(sample))
     if not exact:
-        modes = [structure.batch_norms]
+        modes = [(np.arange(len(sample)), structure.batch_norms)]
     collectors = _collect(draft, targets, sample, modes, noise=False)
-    noises = _noises(draft, targets, sample, modes[0])
+    noises = _noises(draft, targets, sample, modes[0][1])
     results = []
     for target, collector, noise in zip(targets, collectors, noises, strict=True):
         rows = collector.rows(sample)
         map_shape = structure.unflattened(target.slot, rows.features.shape[1])
         features = rows.features.reshape(-1, *map_shape)
         use_bias = target.slot is None or target.slot.has_free_bias
-        results.append(dataclasses.replace(rows, features=features, use_bias=use_bias, noise=noise))
+        changes = {"use_bias": use_bias, "noise": noise, "num_examples": len(sample)}
+        results.append(dataclasses.replace(rows, features=features, **changes))
     return results

@@ -50,7 +50,7 @@ def _commit(draft: Draft, optimizer_state: Weights, recentres: bool) -> None:
         for layer in _started_layers(draft):
             remember_start(layer)
         for slot, prior in draft.priors.items():
-            record(slot, prior)
+            record(slot, prior, draft.errors.get(slot))
         pairs = draft.priors.items() if recentres else ()
         attach(model, [penalty for slot, prior in pairs for penalty in recentred(slot, prior)])
 
@@ -81,7 +81,7 @@ class _Request:
         model, is_plan = self.model, isinstance(self.priors, Plan)
         optimizer_state = unused_optimizer_state(model) if restart else Weights()
         hashes = set()
-        if data is not None and draft.sample and draft.likelihoods and hasattr(model, "fit"):
+        if data is not None and draft.sample and draft.heads and hasattr(model, "fit"):
             hashes = fingerprints(data, draft.sample)
         self._report(draft, data)
         _commit(draft, optimizer_state, recentres=restart or is_plan)
@@ -124,7 +124,7 @@ class _Request:
         if wants_stem and not structure.stems(self.stem):
             start.remarks.append("No stem was found: no filter reads the input. See `stem=`.")
         wants_head = self.head is not False and any(isinstance(step, FitHead) for step in steps)
-        if wants_head and draft.sample is not None and not draft.likelihoods:
+        if wants_head and draft.sample is not None and not draft.heads:
             start.remarks.append(
                 "No head was fitted. That takes targets, and a Dense layer or a convolution that "
                 "alone leads to an output."

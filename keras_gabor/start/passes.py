@@ -26,12 +26,15 @@ MIN_EARLY_EXAMPLES = 64
 
 
 def measure(
-    draft: Draft, examples: Examples, function: Callable[[Weights, Any], Any]
+    draft: Draft,
+    examples: Examples,
+    function: Callable[[Weights, Any], Any],
+    batch_size: int | None = None,
 ) -> Iterator[tuple[np.ndarray, Batch, Any]]:
     """Yield each batch's rows, the batch, and what `function` makes of the weights and inputs."""
     structure = draft.structure
     variables = structure.model.variables
-    splits = list(examples.split(structure.batch_size))
+    splits = list(examples.split(batch_size or structure.batch_size))
     num_traces = len(np.unique(examples.shapes))
     is_long = len(splits) >= MIN_COMPILED_BATCHES * num_traces
     # An eager run is slower on large maps, and holds every layer's output until it ends.

@@ -21,16 +21,17 @@ from keras_gabor.regularizers import PriorRegularizer
 class _Record:
     prior: Prior
     bias: np.ndarray | None
+    error: float | None
 
 
 # Kept beside the layers and not on them, so that nothing of it is saved or pickled with a model.
 _RECORDS: weakref.WeakKeyDictionary[keras.Layer, dict[str, _Record]] = weakref.WeakKeyDictionary()
 
 
-def record(slot: Slot, prior: Prior) -> None:
-    """Remember a slot's prior, and its bias as it is now."""
+def record(slot: Slot, prior: Prior, error: float | None) -> None:
+    """Remember a slot's prior, its bias as it is now and, for a regression's head, its error."""
     bias = None if slot.bias is None else np.array(to_numpy(slot.bias))
-    _RECORDS.setdefault(slot.layer, {})[slot.part.weight] = _Record(prior, bias)
+    _RECORDS.setdefault(slot.layer, {})[slot.part.weight] = _Record(prior, bias, error)
 
 
 def _record_of(slot: Slot) -> _Record | None:
@@ -40,6 +41,11 @@ def _record_of(slot: Slot) -> _Record | None:
 def recorded_priors(kernels: Kernels) -> dict[str, Prior]:
     records = {name: _record_of(slot) for name, slot in kernels.slots.items() if slot.trainable}
     return {name: found.prior for name, found in records.items() if found is not None}
+
+
+def recorded_errors(kernels: Kernels) -> list[float]:
+    records = filter(None, map(_record_of, kernels.slots.values()))
+    return [found.error for found in records if found.error is not None]
 
 
 def bias_start(slot: Slot, prior: Prior) -> np.ndarray:
@@ -89,5 +95,7 @@ def recentred(slot: Slot, prior: Prior) -> Iterator[Penalty]:
         old = None if weight is None else weight.regularizer
         if isinstance(old, PriorRegularizer) and isinstance(prior_of(old), FeatureSpecificPrior):
             new = prior if weight is slot.kernel else bias_prior(slot, prior)
-            regularizer = PriorRegularizer(new, old.strength, layout=old.layout, saveable=False)
+            regularizer = PriorRegularizer(
+                new, old.strength, layout=old.layout, saveable=False, in_loss=old.in_loss
+            )
             yield Penalty(slot, weight, regularizer)

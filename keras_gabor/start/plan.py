@@ -20,6 +20,7 @@ from keras_gabor.start.steps.head import FitHead
 from keras_gabor.start.steps.hidden import FitHiddenFilters
 from keras_gabor.start.steps.positions import DrawPositions
 from keras_gabor.start.steps.stem import CalibrateStem
+from keras_gabor.start.steps.tables import CalibrateDense
 
 # The settings of a plan that turn a step on or off.
 SWITCHES = {"calibrate": CalibrateStem, "num_hidden": FitHiddenFilters, "head": FitHead}
@@ -188,6 +189,7 @@ PLANS = {
             PassChannels(),
             MimicAttention(),
             DrawPositions(),
+            CalibrateDense(),
             FitHiddenDense(),
             Balance(),
         ),

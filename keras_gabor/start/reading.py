@@ -1,4 +1,4 @@
-"""Reading the likelihoods and the sample that a start is fitted to."""
+"""Reading the heads and the sample that a start is fitted to."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from keras_gabor.inputs.batches import Data, scale_rows
 from keras_gabor.likelihoods.likelihood import Likelihood, find_likelihood
 from keras_gabor.likelihoods.objective import Objective
 from keras_gabor.network.structure import Choice, Structure
+from keras_gabor.start.draft import Head
 from keras_gabor.start.sampling import Sample, read_sample
 
 MAX_EXAMPLES = 16_000
@@ -17,15 +18,19 @@ MAX_SAMPLE_VALUES = 2**30  # A stream's sample takes up to four times this in a 
 MAX_POOLED_VALUES = 2**26  # Workers exchange their samples in memory.
 
 
-def head_likelihoods(structure: Structure, data: Data, head: Choice = None) -> list[Likelihood]:
-    """Return the likelihood of each output that has both targets and a head."""
+def find_heads(structure: Structure, data: Data, choice: Choice = None) -> list[Head]:
+    """Return the head of each output that has targets."""
     first = data.first()
-    if first.y is None or head is False:
+    if first.y is None or choice is False:
         return []
-    objective = Objective.of(structure)
-    outputs = sorted(structure.outputs_with_heads(head), key=lambda output: output.index)
-    found = (find_likelihood(objective, output, first) for output in outputs)
-    return [likelihood.through_link() for likelihood in found if likelihood is not None]
+    objective, heads = Objective.of(structure), []
+    for output in sorted(structure.outputs_with_heads(choice), key=lambda output: output.index):
+        if (term := objective.terms(first).get(output.index)) is None:
+            continue
+        likelihood = find_likelihood(objective, output, first)
+        is_regression = likelihood is not None and likelihood.is_regression
+        heads.append(Head(output, term, likelihood and likelihood.through_link(), is_regression))
+    return heads
 
 
 def sample_for(structure: Structure, data: Data, likelihoods: list[Likelihood]) -> Sample:

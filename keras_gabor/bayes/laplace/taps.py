@@ -100,7 +100,8 @@ class Taps:
             return ops.cast(ops.concatenate(rows, axis=1), "float32")
 
         zeros = [ops.zeros_like(response, "float32") for response in responses]
-        gradients = by_layer(pullback(shifted_outputs, zeros)(directions))
+        _, backward = pullback(shifted_outputs, zeros)
+        gradients = by_layer(backward(directions))
         return [[channels_last(layer, part) for part in gradients[layer]] for layer in self._layers]
 
     def head_patches(self, tapped: Tapped, layer_index: int, output_index: int) -> np.ndarray:

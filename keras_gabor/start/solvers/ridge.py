@@ -12,18 +12,27 @@ from keras_gabor.likelihoods.families import BERNOULLI, CATEGORICAL, GAUSSIAN
 from keras_gabor.start.solvers.rows import Design, NoSignal, Rows
 
 NUM_HELD_OUT = 1000  # Enough to place one factor, and to rank a few penalties.
+MIN_HELD_OUT, MAX_HELD_OUT_VALUES = 100, 50_000
 MAX_SEARCHED_SYSTEM = 1024  # On a larger one, each further penalty would cost as much as a pass.
 ROWS_PER_FEATURE = 3  # From here on, the form of the loss matters more than the shrinkage.
 MAX_REFINED_PRODUCTS = 2e9
+LINK_PRODUCTS = 1000  # A logit's loss and gradient take as long as this many products.
 
 
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """The logits are `(features - mean) @ kernel + intercept`."""
+    """The logits are `(features - mean) @ kernel + intercept`.
+
+    Attributes:
+        constant: The best logits that ignore the features.
+        beats_constant: Whether the fit did better than those on rows that it did not see.
+    """
 
     kernel: np.ndarray
     mean: np.ndarray
     intercept: np.ndarray
+    constant: np.ndarray
+    beats_constant: bool = True
 
     @property
     def bias(self) -> np.ndarray:
@@ -66,7 +75,10 @@ class _Problem:
         others = np.flatnonzero(rows.targets @ (totals > 1.5).astype("float32") > 0.5)
         self.can_hold_out = rows.family is not CATEGORICAL or len(others) > count / 2
         pool = others if rows.family is CATEGORICAL and self.can_hold_out else np.arange(count)
-        self.held = np.random.default_rng(0).permutation(pool)[:NUM_HELD_OUT]
+        # Each label or value is a test of its own, where classes are one test together.
+        num_tests = 1 if self.family.is_coupled else rows.targets.shape[1]
+        num_held = np.clip(MAX_HELD_OUT_VALUES // num_tests, MIN_HELD_OUT, NUM_HELD_OUT)
+        self.held = np.random.default_rng(0).permutation(pool)[:num_held]
 
     def candidate(self, penalty: float) -> _Candidate:
         matrix, held = self.design.matrix, self.held
@@ -94,6 +106,18 @@ class _Problem:
             scores = noise.gain * scores + np.resize(jitter, scores.shape)
         gains, intercept, losses = self._calibrate(scores, targets)
         return _Candidate(penalty, coefficients * gains, intercept, factor, losses)
+
+    def beats_constant(self, candidate: _Candidate) -> bool:
+        """Whether the held-out loss is a standard error lower, if any row can be held out."""
+        targets, weights = self.rows.dense_targets(self.held), self.design.weights[self.held]
+        count = len(self.design.matrix)
+        # The constant too must not have seen the row.
+        others = (count * self.means - weights[:, None] * targets) / np.maximum(count - weights, 1)[
+            :, None
+        ]
+        logits = self.family.baseline(others, count)
+        savings = weights * self.family.losses(logits, targets) - candidate.losses
+        return not self.can_hold_out or savings.mean() > savings.std() / np.sqrt(len(savings))
 
     def _calibrate(self, scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the gains and intercepts that turn scores into logits of the least loss."""
@@ -197,16 +221,18 @@ def solve(ridge: Ridge, rows: Rows) -> Solution:
     best = _search(ridge, problem)
     coefficients, intercept = best.coefficients, best.intercept
     count, width = design.matrix.shape
-    is_affordable = count * coefficients.size < MAX_REFINED_PRODUCTS
+    is_affordable = count * (width + LINK_PRODUCTS) * len(intercept) < MAX_REFINED_PRODUCTS
     has_spare_rows = count >= ROWS_PER_FEATURE * width
     is_exact = rows.family is GAUSSIAN
     if ridge.num_refinements and is_affordable and has_spare_rows and not (is_exact or rows.noise):
         coefficients, intercept = problem.refine(best, ridge.num_refinements)
+    constant = problem.baseline
     if rows.frequencies is not None:  # Bayes's rule, for other shares of the classes.
-        intercept = intercept + problem.family.baseline(rows.frequencies, count)
-        intercept = intercept - problem.baseline
+        constant = problem.family.baseline(rows.frequencies, count)
+        intercept = intercept + constant - problem.baseline
     kernel = (design.kernel(coefficients) * unit).astype("float32")
-    return Solution(kernel, design.mean, origin + unit * intercept)
+    intercept, constant = (origin + unit * logits for logits in (intercept, constant))
+    return Solution(kernel, design.mean, intercept, constant, problem.beats_constant(best))
 
 
 def _search(ridge: Ridge, problem: _Problem) -> _Candidate:

@@ -63,6 +63,7 @@ class Rows:
         features: `(rows, *size, channels)` in float32. The solver overwrites them.
         targets: `(rows, outputs)`, dense or sparse.
         frequencies: The targets' mean in training, where the rows have other classes' shares.
+        num_examples: How many examples the rows came from, if that is known.
     """
 
     features: np.ndarray
@@ -72,6 +73,7 @@ class Rows:
     frequencies: np.ndarray | None = None
     use_bias: bool = True
     noise: Noise | None = None
+    num_examples: int = 0
 
     def dense_targets(self, rows: Any = slice(None)) -> np.ndarray:
         part = self.targets[rows]

@@ -130,7 +130,7 @@ def _curvatures(draft: Draft, weights: Weights, batch: Batch) -> dict[int, float
     widths = [output.shape[-1] for output in structure.outputs]
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (NUM_DIRECTIONS, sum(widths)))
     directions = signs * np.sqrt(np.repeat(np.abs(loss_weights) / widths, widths))
-    gradients = pullback(mean_outputs, [weights[weight] for weight in trainable])
+    _, gradients = pullback(mean_outputs, [weights[weight] for weight in trainable])
     squares = [
         [np.sum(np.square(to_numpy(part)), dtype="float64") for part in gradients(direction)]
         for direction in ops.unstack(ops.array(directions, "float32"))

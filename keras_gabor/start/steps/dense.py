@@ -11,9 +11,9 @@ from keras_gabor.network.slots import Slot
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.draft import Draft, Stage, Step
 from keras_gabor.start.features import Target, collect_rows
+from keras_gabor.start.heads.closed_form import head_sample
 from keras_gabor.start.solvers.ridge import Ridge, solve
 from keras_gabor.start.solvers.rows import NoSignal, Rows
-from keras_gabor.start.steps.head import head_sample
 
 NUM_SCALING_ROWS = 1000
 
@@ -66,7 +66,11 @@ class FitHiddenDense(Step):
             slot in draft.priors and len(chain) < self.num_layers and not likelihood.is_per_position
         ):
             slot = draft.structure.dense_before(slot)
-            if slot in draft.priors and slot not in draft.stems:
+            if (
+                slot in draft.priors
+                and draft.notes[slot].action == "drawn"
+                and slot not in draft.stems
+            ):
                 chain.append(slot)
         return chain
 

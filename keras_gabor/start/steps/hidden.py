@@ -7,8 +7,6 @@ import numpy as np
 import scipy
 
 from keras_gabor.checks import check_count, check_number
-from keras_gabor.inputs.batches import Batch
-from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.network.patches import Patches, covariance
 from keras_gabor.network.slots import Slot
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
@@ -18,7 +16,6 @@ from keras_gabor.start.steps.stem import output_stddev
 
 MAX_PATCH_SIZE = 1200  # The cost of the eigenvectors grows as its cube.
 MAX_PATCHES = 15_000
-MAX_TARGETS = 32  # More are folded into this many, to bound the memory of their mean maps.
 PRINCIPAL_SHARE = 0.003  # Once the targets' directions run out, the principal ones follow.
 
 
@@ -30,17 +27,6 @@ def discriminant_directions(total: np.ndarray, between: np.ndarray, count: int) 
     # An eigenvector's sign is arbitrary. Fix it, so that machines agree.
     vectors *= np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(count)])
     return vectors / np.linalg.norm(vectors, axis=0)
-
-
-def _target_columns(likelihood: Likelihood, batch: Batch) -> np.ndarray:
-    """Return each example's targets as a row. Those of many positions are averaged."""
-    targets, weights = likelihood.read(batch)
-    columns = np.arange(min(likelihood.width, MAX_TARGETS))
-    if targets.shape[-1] != likelihood.width:
-        targets = targets % MAX_TARGETS == columns
-    else:
-        targets = targets @ (np.arange(likelihood.width)[:, None] % MAX_TARGETS == columns)
-    return (targets * (weights > 0)[..., None]).reshape(len(batch), -1, len(columns)).mean(axis=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +88,7 @@ class FitHiddenFilters(Step):
             if sums is None:
                 sums = np.zeros_like(maps[0])
             if maps.shape[1:] == sums.shape:
-                seen.append(_target_columns(draft.likelihoods[0], batch).astype("float32"))
+                seen.append(draft.likelihoods[0].columns(batch).astype("float32"))
                 products += np.tensordot(seen[-1], maps, (0, 0))
                 sums += maps.sum(axis=0)
         targets = np.concatenate(seen)

@@ -66,9 +66,7 @@ class CalibrateStem(Step):
             count = min(budget * len(seen.batch) // len(examples) + 1, len(outputs))
             parts.append(outputs[draft.random.choice(len(outputs), count, replace=False)])
             stddevs.append(seen.inputs.std())
-        bias = getattr(slot.layer, "bias", None)
-        responses = np.concatenate(parts) - (0 if bias is None else draft.value(bias))
-        return responses, float(np.mean(stddevs))
+        return np.concatenate(parts) - draft.bias(slot), float(np.mean(stddevs))
 
     def _calibrate(self, draft: Draft, slot: Slot) -> None:
         assert draft.sample is not None
