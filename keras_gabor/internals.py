@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.initializers.random_initializers import compute_fans
 from keras.src.layers.core.einsum_dense import _analyze_einsum_string
 from keras.src.trainers.compile_utils import CompileLoss
@@ -23,6 +24,11 @@ def sublayers(layer: keras.Layer, *, recursive: bool = False) -> list[keras.Laye
     """The layers that a layer holds. Only a model has a public list of them."""
     children = layer._flatten_layers(include_self=False, recursive=recursive)
     return [child for child in children if not isinstance(child, keras.layers.InputLayer)]
+
+
+def is_layers_weight(value: Any) -> bool:
+    """Whether a regularizer's argument comes from `Layer.losses`, as in `fit` and `evaluate`."""
+    return isinstance(value, keras.Variable) or in_stateless_scope()
 
 
 def takes_training(layer: keras.Layer) -> bool:

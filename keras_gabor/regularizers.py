@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
-from keras_gabor.checks import check_choice, check_number
+from keras_gabor.checks import check_choice, check_count, check_number
+from keras_gabor.internals import is_layers_weight
 from keras_gabor.priors.base import as_prior, check_saveable, register, serialize_prior
 from keras_gabor.priors.distributions.prior import PriorLike, to_prior
 from keras_gabor.priors.feature_specific import FeatureSpecificPrior
@@ -17,7 +18,11 @@ DEFAULT_STRENGTH = 1e-5  # Exact MAP for 100,000 examples.
 # A random filter's misfit is near 1, so this is a little above a classifier's first loss. At 1,
 # half of the gain from a random start is lost.
 DEFAULT_SHAPE_STRENGTH = 6.0
-DEFAULT_FREE_MISFIT = 0.3
+# Denoisers and other networks with a tiny loss have filters of up to 5×5, which the full pull would
+# freeze. Longer ones gain from the penalty only at its full pull.
+DEFAULT_GENTLE_PIXELS = 25
+# Saved models rely on these two, which keep a denoiser's error within a sixth of its own.
+GENTLE_SHARE, FREE_MISFIT = 1 / 6, 0.3
 
 
 @register
@@ -32,8 +37,9 @@ class PriorRegularizer(keras.regularizers.Regularizer):
         layout: As in `PriorInitializer`.
         saveable: Whether to refuse a prior that cannot be saved. `model.save` would only find
             that out after it has emptied its target file.
-        in_loss: Whether the penalty counts in `loss` and `val_loss`. If not, its value is 0 and its
-            gradient is the same, so training is unchanged and early stopping sees the data's loss.
+        in_loss: Whether the penalty counts in `loss` and `val_loss`. If not, it adds 0 to them and
+            keeps its gradient, so training is the same and early stopping sees the data's loss.
+            Called on an array, it still returns its value.
 
     Raises:
         ValueError: If an argument is invalid, or `saveable` is true and the prior cannot be saved.
@@ -65,7 +71,7 @@ class PriorRegularizer(keras.regularizers.Regularizer):
         kernel = widen(x)
         kernel = relayout(ops, kernel, self.layout, prior_shape(tuple(kernel.shape), self.layout))
         penalty = self._penalty(kernel)
-        if not self.in_loss:
+        if not self.in_loss and is_layers_weight(x):
             penalty = penalty - ops.stop_gradient(penalty)
         return ops.cast(penalty, keras.config.floatx())
 
@@ -93,9 +99,9 @@ class GaborRegularizer(PriorRegularizer):
         layout: As in `PriorInitializer`.
         image_shape: As in `GaborInitializer`.
         saveable: As in `PriorRegularizer`.
-        in_loss: As in `PriorRegularizer`.
-        free_misfit: The misfit that costs nothing. Above it, the excess is squared. At 0 the
-            misfit counts as it is, which is the default if you pass either strength.
+        in_loss: As in `PriorRegularizer`. By default it is true only if you pass a strength.
+        gentle_pixels: Filters of at most this many pixels get a weak pull, which stops at a misfit
+            of 0.3 and so suits a small loss. By default it is 25, or 0 if you pass a strength.
 
     Raises:
         ValueError: As in `PriorRegularizer`.
@@ -115,18 +121,19 @@ class GaborRegularizer(PriorRegularizer):
         layout: str = "conv",
         image_shape: Shape | None = None,
         saveable: bool = True,
-        in_loss: bool = True,
-        free_misfit: float | None = None,
+        in_loss: bool | None = None,
+        gentle_pixels: int | None = None,
     ) -> None:
-        if free_misfit is None:
-            is_default = strength is None and shape_strength is None
-            free_misfit = DEFAULT_FREE_MISFIT if is_default else 0.0
+        is_default = strength is None and shape_strength is None
+        in_loss = not is_default if in_loss is None else in_loss
+        if gentle_pixels is None:
+            gentle_pixels = DEFAULT_GENTLE_PIXELS if is_default else 0
         if shape_strength is None:
             shape_strength = DEFAULT_SHAPE_STRENGTH if strength is None else 0.0
         prior = as_gabor_prior(prior, image_shape)
         strength = 0.0 if strength is None else strength
         super().__init__(prior, strength, layout=layout, saveable=saveable, in_loss=in_loss)
-        self.free_misfit = check_number("free_misfit", free_misfit, 0, 1)
+        self.gentle_pixels = check_count("gentle_pixels", gentle_pixels, low=0)
         self.shape_strength = check_number("shape_strength", shape_strength, 0)
 
     @override
@@ -134,15 +141,15 @@ class GaborRegularizer(PriorRegularizer):
         if not self.shape_strength:
             return super()._penalty(kernel)
         misfit = self.prior.misfit(kernel)
-        if self.free_misfit:
+        if self.prior.sampler(tuple(kernel.shape)).num_pixels <= self.gentle_pixels:
             # Squared, so that a loss of any size meets a pull that starts from nothing.
-            misfit = ops.square(ops.relu(misfit - self.free_misfit))
+            misfit = GENTLE_SHARE * ops.square(ops.relu(misfit - FREE_MISFIT))
         penalty = self.shape_strength * misfit
         return penalty + super()._penalty(kernel) if self.strength else penalty
 
     @override
     def get_config(self) -> dict[str, Any]:
-        shape = {"shape_strength": self.shape_strength, "free_misfit": self.free_misfit}
+        shape = {"shape_strength": self.shape_strength, "gentle_pixels": self.gentle_pixels}
         return {**super().get_config(), **shape}
 
 

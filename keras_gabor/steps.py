@@ -9,6 +9,7 @@ from keras_gabor.start.steps.balance import Balance
 from keras_gabor.start.steps.batch_norm import SetBatchNorm
 from keras_gabor.start.steps.dense import FitHiddenDense
 from keras_gabor.start.steps.depthwise import DrawDepthwise, PassChannels
+from keras_gabor.start.steps.embeddings import FitEmbeddings
 from keras_gabor.start.steps.head import FitHead
 from keras_gabor.start.steps.hidden import FitHiddenFilters
 from keras_gabor.start.steps.positions import DrawPositions
@@ -22,6 +23,7 @@ __all__ = [
     "Draft",
     "DrawDepthwise",
     "DrawPositions",
+    "FitEmbeddings",
     "FitHead",
     "FitHiddenDense",
     "FitHiddenFilters",

@@ -10,8 +10,8 @@ from keras_gabor.priors.distributions.prior import PriorLike, to_prior
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.plan import PLANS, Priors, as_plan
+from keras_gabor.start.steps.stem import MIN_SIGNAL_TAPS
 
-MIN_SIGNAL_TAPS = 32  # From here on, a 1D filter spans several waves of most frequencies.
 # A long 1D filter is a band of frequencies. An envelope that the filter's ends cut off would leak
 # into other bands. Only the longest few waves keep their mean.
 SIGNAL_PRIOR = GaborPrior(

@@ -95,8 +95,7 @@ class Draft:
 
     @property
     def likelihoods(self) -> list[Likelihood]:
-        found = (head.likelihood for head in self.heads if head.output.tail is not None)
-        return [likelihood for likelihood in found if likelihood is not None]
+        return [head.likelihood for head in self.heads if head.likelihood is not None]
 
     def note(self, subject: Slot | Layer, action: str, reason: str) -> None:
         """Say what happened to a slot or a layer, for the report.

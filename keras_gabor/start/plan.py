@@ -16,6 +16,7 @@ from keras_gabor.start.steps.balance import Balance
 from keras_gabor.start.steps.batch_norm import SetBatchNorm
 from keras_gabor.start.steps.dense import FitHiddenDense
 from keras_gabor.start.steps.depthwise import DrawDepthwise, PassChannels
+from keras_gabor.start.steps.embeddings import FitEmbeddings
 from keras_gabor.start.steps.head import FitHead
 from keras_gabor.start.steps.hidden import FitHiddenFilters
 from keras_gabor.start.steps.positions import DrawPositions
@@ -185,6 +186,7 @@ PLANS = {
         decorrelate=True,
         num_hidden=3,
         steps=(
+            FitEmbeddings(),
             DrawDepthwise(),
             PassChannels(),
             MimicAttention(),

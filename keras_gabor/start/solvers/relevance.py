@@ -17,12 +17,16 @@ MAX_TARGETS = 8  # Each costs a product of the kernel matrix with the table.
 FLOOR = 0.02  # The least variance, so that training can still find a column that this missed.
 
 
+def ranked(targets: np.ndarray) -> np.ndarray:
+    """Return each column's centred ranks, so that an outlier counts as any large value does."""
+    return scipy.stats.rankdata(targets, axis=0) - (len(targets) + 1) / 2
+
+
 def relevance(table: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Return a scale for each column, with a mean square of 1."""
     stddevs = table.std(axis=0, dtype="float64")
     table = (table - table.mean(axis=0)) / np.where(stddevs > 0, stddevs, np.inf)
-    targets = scipy.stats.rankdata(targets, axis=0)  # An outlier then counts as any large value.
-    axes, sizes, _ = np.linalg.svd(targets - targets.mean(axis=0), full_matrices=False)
+    axes, sizes, _ = np.linalg.svd(ranked(targets), full_matrices=False)
     targets = (axes * sizes)[:, :MAX_TARGETS]
     scales = np.ones(table.shape[1])
     if not table.any() or not targets.any():

@@ -12,7 +12,7 @@ from keras_gabor.network.slots import Slot
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.draft import Draft, Stage, Step
 from keras_gabor.start.passes import activations, affordable
-from keras_gabor.start.steps.stem import output_stddev
+from keras_gabor.start.steps.stem import centre_taps, has_few_series, output_stddev
 
 MAX_PATCH_SIZE = 1200  # The cost of the eigenvectors grows as its cube.
 MAX_PATCHES = 15_000
@@ -69,7 +69,7 @@ class FitHiddenFilters(Step):
         others = [*draft.stems, *(likelihood.output.head for likelihood in draft.likelihoods)]
         hidden = [s for s in draft.structure.called if s in draft.priors and s not in others]
         for slot in [slot for slot in hidden if slot.num_pixels > 1][: self.num_layers]:
-            if slot.is_plain and slot.fan_in <= MAX_PATCH_SIZE:
+            if slot.is_plain and slot.fan_in <= MAX_PATCH_SIZE and not has_few_series(draft, slot):
                 self._fit(draft, slot)
 
     def _statistics(self, draft: Draft, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +104,7 @@ class FitHiddenFilters(Step):
         total = covariance(patches)
         if not np.trace(total) > 1e-12 * np.mean(patches**2):  # The maps are dead.
             return
-        *size, channels, count = slot.shape
+        channels, count = slot.shape[-2:]
         num_passed = min(channels, count // 2)
         num_pairs = min((count - num_passed + 1) // 2, slot.fan_in)
         between = covariance(effects) + PRINCIPAL_SHARE * total
@@ -112,10 +112,8 @@ class FitHiddenFilters(Step):
         vectors /= np.sqrt(np.sum(vectors * (total @ vectors), axis=0).mean())
         pairs = np.stack([vectors, -vectors], axis=-1).reshape(slot.fan_in, -1)
 
-        centre = np.ravel_multi_index([side // 2 for side in size], size) * channels
-        taps = centre + np.arange(num_passed)
-        variances = np.diag(total)[taps] + 0.01 * np.diag(total).mean()
-        passing = (np.arange(slot.fan_in)[:, None] == taps) / np.sqrt(variances)
+        passing = centre_taps(slot)[:, :num_passed]
+        passing /= np.sqrt(np.diag(total) @ passing + 0.01 * np.diag(total).mean())
         chosen = np.hstack([passing, pairs])[:, :count]
         kernel = draft.random.standard_normal((slot.fan_in, count))
         kernel[:, : chosen.shape[1]] *= self.noise

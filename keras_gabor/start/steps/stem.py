@@ -14,6 +14,10 @@ from keras_gabor.start.passes import activations, affordable
 
 PLENTY = 8000  # Examples. On fewer, the features are made smaller, down to the next constant.
 MIN_STDDEV = 0.4
+FEW_SERIES = 250  # On fewer, filters that were fitted to the data did worse than drawn ones.
+MIN_SIGNAL_TAPS = 32  # From here on, a 1D filter spans several waves of most frequencies.
+MIN_FILTERS_PER_COPY = 4
+NUM_RANGE_EXAMPLES = 16
 MAX_RESPONSES = 50_000
 MAX_RESPONSE_VALUES = 2**23
 
@@ -79,14 +83,20 @@ class CalibrateStem(Step):
         # The floor spares a colour filter on grey images from amplifying rounding errors.
         gains = 1 / norms / np.maximum(stddevs, 0.1 * np.sqrt(np.mean(stddevs**2)))
         mixing = np.diag(gains)
-        if self.decorrelate and slot.is_plain:
+        # Whitened and slowed, the filters of a few short series would mostly pass noise.
+        is_gentle = has_few_series(draft, slot) and slot.num_pixels < MIN_SIGNAL_TAPS
+        if self.decorrelate and slot.is_plain and not is_gentle:
             mixing = mixing @ self._whitening(covariance(responses * gains.astype("float32")))
-        mixing *= output_stddev(draft, slot, input_stddev, self.normalized_gain)
+        stddev = output_stddev(draft, slot, input_stddev, 1 if is_gentle else self.normalized_gain)
+        mixing *= stddev
         draft.set_kernel(slot, kernel @ mixing)
         means = responses.mean(axis=0, dtype="float64") @ mixing
         if draft.is_constrained(slot.kernel):
             means = self._responses(draft, slot)[0].mean(axis=0)
         draft.set_bias(slot, -means)
+        regressions = [head.likelihood for head in draft.heads if head.is_regression]
+        if any(each and each.is_per_position for each in regressions):
+            _pass_inputs_on(draft, slot, stddev / input_stddev)
         prior = draft.priors[slot]
         if isinstance(prior, GaborPrior):
             scales = np.sum(draft.kernel(slot) ** 2, axis=0) + 1e-12
@@ -99,6 +109,32 @@ class CalibrateStem(Step):
         mixing = vectors / np.sqrt(np.abs(values) + self.floor * values.mean()) @ vectors.T
         variances = np.sum(mixing * (outputs @ mixing), axis=0)
         return mixing / np.sqrt(np.maximum(variances, 0.1 * variances.mean()))
+
+
+def _pass_inputs_on(draft: Draft, slot: Slot, gain: float) -> None:
+    """Give each input channel a filter that copies it, since a restored image is near its input."""
+    assert draft.sample is not None
+    channels, count = slot.shape[-2:]
+    if len(slot.shape) < 3 or not slot.is_plain or count < MIN_FILTERS_PER_COPY * channels:
+        return
+    seen = next(activations(draft, slot, draft.sample.natural(NUM_RANGE_EXAMPLES).examples))
+    kernel, bias = draft.kernel(slot).copy(), draft.bias(slot).copy()
+    kernel[:, :channels] = gain * centre_taps(slot)
+    bias[:channels] = -gain * seen.inputs.reshape(-1, channels).min(axis=0)  # Clear of a ReLU.
+    draft.set_kernel(slot, kernel)
+    draft.set_bias(slot, bias)
+
+
+def centre_taps(slot: Slot) -> np.ndarray:
+    """Return a filter for each input channel, which passes that channel on."""
+    *size, channels, _ = slot.shape
+    centre = np.ravel_multi_index([side // 2 for side in size], size) * channels
+    return np.eye(slot.fan_in, channels, -centre)
+
+
+def has_few_series(draft: Draft, slot: Slot) -> bool:
+    assert draft.sample is not None
+    return len(slot.shape) == 3 and bool(draft.sample.counts.sum() < FEW_SERIES)
 
 
 def output_stddev(draft: Draft, slot: Slot, input_stddev: float, gain: float) -> float:
