@@ -86,7 +86,16 @@ OTHERS = {
     "convnext": Entry(models.convnext, partial(data.images, "cifar10", 3000), "error", 20, 3),
 }
 # These were written after the defaults were fixed.
-UNSEEN: dict[str, Entry] = {}
+UNSEEN = {
+    "visits": _table(
+        models.count_regressor, partial(data.table, "AER", "NMES1988", "visits", 2000)
+    ),
+    "price_quantiles": _table(
+        models.quantile_regressor, partial(data.table, "Ecdat", "Computers", "price", 1500)
+    ),
+    "forecaster": Entry(models.forecaster, data.ridership, "loss", 100, 5),
+    "xception": Entry(models.xception, data.one_hot_clothes, "error", 50, 5),
+}
 ZOO = TABLES | SERIES | OTHERS | UNSEEN
 STARTS: dict[str, Start] = {
     "keras": lambda model, x, y, seed: None,

@@ -213,3 +213,40 @@ def convnext(x: np.ndarray, y: np.ndarray) -> keras.Model:
         h = h + LayerScale()(layers.Dense(width)(branch))
     pooled = layers.LayerNormalization(epsilon=1e-6)(layers.GlobalAveragePooling2D()(h))
     return classifier(inputs, pooled, y)
+
+
+def count_regressor(x: dict[str, np.ndarray], y: np.ndarray) -> keras.Model:
+    inputs, features = encoded_columns(x)
+    features = layers.Dense(16, "elu")(layers.Dense(48, "elu")(features))
+    return compiled(inputs, layers.Dense(1, "exponential")(features), "poisson")
+
+
+def pinball(targets: Any, quantiles: Any) -> Any:
+    errors, levels = ops.reshape(targets, (-1, 1)) - quantiles, ops.array([0.1, 0.5, 0.9])
+    return ops.mean(ops.maximum(levels * errors, (levels - 1) * errors), axis=-1)
+
+
+def quantile_regressor(x: dict[str, np.ndarray], y: np.ndarray) -> keras.Model:
+    inputs, features = encoded_columns(x)
+    for units in (128, 64, 32):
+        features = layers.Dense(units, "gelu")(features)
+    return compiled(inputs, layers.Dense(3)(features), pinball)
+
+
+def forecaster(x: np.ndarray, y: np.ndarray) -> keras.Model:
+    inputs = keras.Input(x.shape[1:])
+    h = layers.GRU(24)(layers.Conv1D(16, 7, 2, activation="relu")(inputs))
+    return compiled(inputs, layers.Dense(y.shape[1])(h), "huber")
+
+
+def xception(x: np.ndarray, y: np.ndarray) -> keras.Model:
+    inputs = keras.Input(x.shape[1:])
+    h = layers.ReLU()(batch_norm(layers.Conv2D(16, 3, 2, "same")(inputs)))
+    for filters in (32, 64):
+        branch = batch_norm(layers.SeparableConv2D(filters, 3, padding="same")(layers.ReLU()(h)))
+        h = layers.MaxPooling2D(3, 2, "same")(branch) + layers.Conv2D(filters, 1, 2, "same")(h)
+    h = layers.Dropout(0.25)(layers.GlobalAveragePooling2D()(layers.ReLU()(h)))
+    model = keras.Model(inputs, layers.Dense(y.shape[1])(h))
+    loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
+    model.compile(keras.optimizers.Adam(0.003), loss, metrics=["accuracy"])
+    return model
