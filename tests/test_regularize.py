@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import Subclassed, assert_same, penalty, stack, value
+from helpers import LOSS, Subclassed, assert_same, penalty, stack, value
 from keras import layers
 
 import keras_gabor as kg
@@ -101,9 +101,9 @@ def test_attached_twice_it_counts_once_and_saves(suffix, tmp_path, fashion):
     )
     model = stack(body, layers.Flatten(), layers.Dense(10))
     priors = kg.initialize(model, *fashion[0])
-    kg.regularize(model, priors, num_examples=100)
+    kg.regularize(model, priors, num_examples=100, in_loss=True)
     once = penalty(model)
-    kg.regularize(model, priors, num_examples=100)
+    kg.regularize(model, priors, num_examples=100, in_loss=True)
     model.save(tmp_path / f"model.{suffix}")
     loaded = keras.saving.load_model(tmp_path / f"model.{suffix}")
     assert len(loaded.losses) == len(model.weights)
@@ -122,7 +122,7 @@ def test_acts_on_a_model_that_has_been_traced(cnn, fashion):
         )
 
     before = losses()
-    kg.regularize(cnn, "he", num_examples=8)
+    kg.regularize(cnn, "he", num_examples=8, in_loss=True)
     np.testing.assert_allclose(losses() - before, penalty(cnn), rtol=1e-3)
 
 
@@ -133,7 +133,7 @@ def test_refuses_what_loading_would_lose():
         kg.regularize(model, num_examples=10)
     assert not model.losses
     kg.regularize(model, num_examples=10, saveable=False)
-    assert penalty(model) > 0
+    assert len(model.losses) == 4
 
 
 def test_refuses_to_drop_the_users_own_penalty():
@@ -143,6 +143,50 @@ def test_refuses_to_drop_the_users_own_penalty():
     assert len(model.losses) == 1
     kg.regularize(model, num_examples=10, overwrite=True)
     assert len(model.losses) == 4
+
+
+def test_by_default_the_penalty_trains_but_is_no_part_of_the_loss(cnn, fashion, tmp_path):
+    x, y = (part[:32] for part in fashion[0])
+    start, found = cnn.get_weights(), []
+    for in_loss in (True, None):
+        kg.regularize(cnn, "he", num_examples=8, in_loss=in_loss)
+        cnn.save(tmp_path / "model.keras")
+        model = keras.saving.load_model(tmp_path / "model.keras")
+        model.compile(keras.optimizers.SGD(0.1), LOSS)
+        history = model.fit(x, y, validation_data=(x, y), verbose=0).history
+        found.append((history["val_loss"][0] - value(LOSS(y, model(x))), model.get_weights()))
+    assert found[0][0] > 1
+    assert found[1][0] == pytest.approx(0, abs=1e-3)
+    assert_same(found[0][1], found[1][1], 1e-4)
+    assert np.linalg.norm(found[1][1][0]) < 0.99 * np.linalg.norm(start[0])
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.3])
+def test_the_default_strength_follows_a_regressions_error(scale, regression):
+    model, x, y, *_ = regression
+    model.compile("adam", "mse")
+    kg.initialize(model, x, scale * y, seed=0)
+    kg.regularize(model, num_examples=len(x))
+    error = np.mean((value(model(x)) - scale * y) ** 2)
+    strength = model.layers[0].kernel_regularizer.strength
+    assert strength == pytest.approx(0.3 / len(x) * 0.2 * error, rel=0.05)
+
+
+def test_a_regression_of_unknown_error_gets_a_weak_penalty_and_a_warning(regression):
+    model = regression[0]
+    model.compile("adam", "mse")
+    with pytest.warns(UserWarning, match="Call `initialize`"):
+        kg.regularize(model, num_examples=100)
+    assert model.layers[0].kernel_regularizer.strength == pytest.approx(3e-6)
+
+
+@pytest.mark.parametrize(("activation", "count"), [("softmax", 144), ("sigmoid", 3 * 144)])
+def test_the_default_strength_allows_for_a_mean_over_pixels(activation, count):
+    model = stack(layers.Conv2D(3, 3, activation=activation))
+    kind = "binary" if activation == "sigmoid" else "sparse_categorical"
+    model.compile("adam", f"{kind}_crossentropy")
+    kg.regularize(model, "he", num_examples=10)
+    assert model.layers[0].kernel_regularizer.strength == pytest.approx(0.03 / count)
 
 
 @pytest.mark.parametrize("batch_size", [8, 128])

@@ -10,9 +10,12 @@ from keras_gabor.backend import Shape, Tensor, widen
 from keras_gabor.network.flow import Flow
 from keras_gabor.network.forward import Pass
 from keras_gabor.network.kinds import is_channels_first
+from keras_gabor.network.patches import nearest
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.tails import Response, Tail, measure_tail
 from keras_gabor.network.traces import Trace
+
+MIN_LIKENESS = 0.7  # Bilinear resizing keeps more of a random pattern's correlation than this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +31,8 @@ class Output:
         tail: What follows that layer, or None if its units are not the output's channels.
         norms: The batch norm layers in the tail, which `tail` leaves out.
         has_skip: Whether the model's input reaches it past every kernel, as in a denoiser.
-        pools_unevenly: Whether the tail pools the head's positions by other than their mean.
+        mixes_positions: Whether the tail does more to the head's positions than to resize them or
+            to take their mean.
     """
 
     name: str
@@ -40,7 +44,7 @@ class Output:
     tail: Tail | None = None
     norms: tuple[Layer, ...] = ()
     has_skip: bool = False
-    pools_unevenly: bool = False
+    mixes_positions: bool = False
 
     @property
     def is_bare_link(self) -> bool:
@@ -83,6 +87,19 @@ def _pools_unevenly(flow: Flow, head: Slot, respond: Response) -> bool:
     return not np.allclose(respond(ripple), flat, rtol=0.02, atol=0.02)
 
 
+def _moves_positions(head: Slot, shape: Shape, outputs_for: Response) -> bool:
+    """Whether a pattern in the head's first channel is lost, as after a transpose or a crop."""
+    given = np.zeros(shape)
+    pattern = given[:, 0] if is_channels_first(head.layer) else given[..., 0]
+    pattern[:] = np.random.default_rng(0).uniform(-1, 1, pattern.shape)
+    found = outputs_for(given)[..., 0]
+    sources = nearest(np.arange(found.size), found.shape, pattern.shape)
+    if sources is None:
+        return True
+    with np.errstate(all="ignore"):
+        return not abs(np.corrcoef(pattern.ravel()[sources], found.ravel())[0, 1]) > MIN_LIKENESS
+
+
 def describe_output(flow: Flow, index: int, head: Slot | None) -> Output:
     is_first = _has_channels_first(flow, flow.trace.outputs[index].shape, head)
 
@@ -98,16 +115,22 @@ def describe_output(flow: Flow, index: int, head: Slot | None) -> Output:
         return output
     norms, width = flow.norms_after(head), head.shape[-1]
 
+    def outputs_for(given: np.ndarray) -> np.ndarray:
+        return arranged(flow.tracer(given={head.caller: given}, skipped=norms))
+
     def respond(given: np.ndarray) -> np.ndarray:
-        trace = flow.tracer(given={head.caller: given}, skipped=norms)
-        return arranged(trace).reshape(-1, width).mean(axis=0)
+        return outputs_for(given).reshape(-1, width).mean(axis=0)
 
     tail = measure_tail(respond, width)
     if tail.link in ("softmax", "sigmoid"):
         link = tail.link
     elif (tail.link, link) != ("other", "softmax"):  # A softmax shows, whatever precedes it.
         link = "linear"
-    is_pooled = math.prod(flow.trace.output_shapes[head.caller]) > values.size == width
+    head_shape = flow.trace.output_shapes[head.caller]
+    if values.size > width:
+        mixes_positions = _moves_positions(head, head_shape, outputs_for)
+    else:
+        mixes_positions = math.prod(head_shape) > width and _pools_unevenly(flow, head, respond)
     return dataclasses.replace(
         output,
         link=link,
@@ -115,7 +138,7 @@ def describe_output(flow: Flow, index: int, head: Slot | None) -> Output:
         tail=tail,
         norms=norms,
         has_skip=flow.has_skip(index),
-        pools_unevenly=is_pooled and _pools_unevenly(flow, head, respond),
+        mixes_positions=mixes_positions,
     )
 
 

@@ -55,5 +55,15 @@ def _margins(padding: str, length: int, span: int, stride: int) -> tuple[int, in
     return total // 2, total - total // 2
 
 
+def nearest(indices: np.ndarray, fine: Shape, coarse: Shape) -> np.ndarray | None:
+    """Map flat positions of an output to those that it was resized from, if their axes match."""
+    if math.prod(fine) == math.prod(coarse):
+        return indices
+    if len(fine) != len(coarse) or fine[0] != coarse[0]:
+        return None
+    axes = zip(np.unravel_index(indices, fine), fine, coarse, strict=True)
+    return np.ravel_multi_index([(2 * i + 1) * new // (2 * old) for i, old, new in axes], coarse)
+
+
 def covariance(rows: np.ndarray) -> np.ndarray:
     return gram(rows - rows.mean(axis=0)).astype("float64") / len(rows)

@@ -13,7 +13,7 @@ from keras_gabor.inputs.batches import Batch
 from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.network.forward import forward
 from keras_gabor.network.hooks import channels_last
-from keras_gabor.network.patches import Patches
+from keras_gabor.network.patches import Patches, nearest
 from keras_gabor.network.slots import Slot
 from keras_gabor.network.weights import Weights
 from keras_gabor.start.draft import Draft
@@ -64,7 +64,10 @@ class _Collector:
             # Each chosen position stands for the labelled ones that were passed over.
             weights = weights * max(len(chosen) / share, 1)
             chosen = np.sort(self._random.permutation(chosen)[:share])
-            features = patches.take(_nearest(chosen, weights.shape, patches.positions))
+            sources = nearest(chosen, weights.shape, patches.positions)
+            if sources is None:
+                raise NoSignal(f"Its positions do not map to the targets' {weights.shape[1:]}.")
+            features = patches.take(sources)
         else:  # A layer that runs at each position, and is then pooled, acts on the mean patch.
             pooled = patches.pooled()
             features = pooled.reshape(len(rows), -1, pooled.shape[1]).mean(axis=1)[chosen]
@@ -103,16 +106,6 @@ class _Collector:
         balanced = weights * np.bincount(strata)[strata] / np.bincount(strata, weights)[strata]
         frequencies = targets.T @ real_weights / real_weights.sum()
         return Rows(self.features, targets, balanced, likelihood.family, frequencies)
-
-
-def _nearest(indices: np.ndarray, fine: tuple[int, ...], coarse: tuple[int, ...]) -> np.ndarray:
-    """Map flat positions of the targets to those of a head whose output may have been resized."""
-    if math.prod(fine) == math.prod(coarse):
-        return indices
-    if len(fine) != len(coarse) or fine[0] != coarse[0]:
-        raise NoSignal(f"Its positions {coarse[1:]} do not map to the targets' {fine[1:]}.")
-    axes = zip(np.unravel_index(indices, fine), fine, coarse, strict=True)
-    return np.ravel_multi_index([(2 * i + 1) * new // (2 * old) for i, old, new in axes], coarse)
 
 
 def _features(

@@ -146,26 +146,27 @@ def test_a_head_beside_a_skip_learns_only_the_difference():
 
 
 @pytest.mark.parametrize(
-    ("pooling", "action"),
-    [(layers.GlobalAveragePooling1D, "fitted"), (layers.GlobalMaxPooling1D, "drawn")],
+    ("pooling", "method"),
+    [(layers.GlobalAveragePooling1D, "for 3 values"), (layers.GlobalMaxPooling1D, "its own loss")],
 )
-def test_a_pooled_head_is_fitted_only_under_a_mean(pooling, action):
+def test_a_pooled_head_has_a_closed_form_only_under_a_mean(pooling, method):
     model = stack(layers.Dense(3, name="head"), pooling(), shape=(10, 6))
     start = kg.initialize(model, X.reshape(200, 10, 6), LOGITS.reshape(200, 10, 3).mean(axis=1))
-    assert start.layers["head"].action == action
+    assert method in start.layers["head"].reason
 
 
-def test_a_head_whose_positions_do_not_map_to_the_targets_is_left_as_drawn(scenes):
+def test_a_head_whose_positions_do_not_map_to_the_targets_is_fitted_by_its_loss(scenes):
     x, y = scenes
     images = keras.Input(x.shape[1:])
     model = keras.Model(images, keras.ops.mean(layers.Conv2D(3, 1, name="head")(images), axis=1))
-    assert "do not map" in kg.initialize(model, x, y[:, 0]).layers["head"].reason
+    assert "by its own loss" in kg.initialize(model, x, y[:, 0]).layers["head"].reason
 
 
 def test_a_loss_of_your_own_may_take_any_targets():
     model = linear(layers.Dense(2))
-    model.compile("adam", lambda y, output: output[:, 1] + (y - output[:, 0]) ** 2)
-    assert "No head was fitted" in str(kg.initialize(model, X, LOGITS[:, 0]))
+    model.compile("adam", lambda y, output: output[:, 1] ** 2 + (y - output[:, 0]) ** 2)
+    kg.initialize(model, X, LOGITS[:, 0])
+    assert np.std(value(model(X))[:, 0] - LOGITS[:, 0]) < 0.05
 
 
 def test_from_data_reaches_regression_and_pixels(scenes):

@@ -135,7 +135,8 @@ def test_balance_changes_no_decision_and_steps_aside_for_adam(fashion):
     for optimizer in ("sgd", "adam"):
         model = stack(conv(), layers.GlobalAveragePooling2D(), layers.Dense(10))
         model.compile(optimizer, LOSS)
-        prior = kg.initialize(model, *fashion[0], seed=0)[model.layers[-1].name]
+        plan = kg.Plan.from_preset("gabor").with_steps(kg.steps.FitHead(max_norm=None))
+        prior = kg.initialize(model, *fashion[0], priors=plan, seed=0)[model.layers[-1].name]
         widths.append(prior.stddev / np.sqrt(np.mean(prior.mean**2)))
         logits.append(value(model(fashion[1][0])))
     factor = logits[0].std() / logits[1].std()

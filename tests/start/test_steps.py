@@ -53,15 +53,20 @@ def everything():
     return keras.Model(images, layers.Dense(10)(x))
 
 
+def table_network():
+    body = [layers.Embedding(10, 4), layers.Flatten(), layers.Dense(16, "relu")]
+    return stack(*body, layers.Dense(10), shape=(1,))
+
+
 @pytest.fixture(params=DEFAULT.all_steps(), ids=lambda step: type(step).__name__)
 def step(request):
     return request.param
 
 
 def only(step):
-    # Balance acts on a fitted head.
-    head = "default" if isinstance(step, steps.Balance) else None
-    return kg.Plan(rest=None, stem=kg.GaborPrior(), head=head, steps=[step])
+    # Balance acts on a large head.
+    others = [steps.FitHead(max_norm=None)] if isinstance(step, steps.Balance) else []
+    return kg.Plan(rest=None, stem=kg.GaborPrior(), steps=[*others, step])
 
 
 def test_every_exported_step_is_in_the_default_plan():
@@ -83,6 +88,8 @@ def test_a_step_is_immutable_and_checks_each_setting(step):
 def test_a_step_acts_follows_the_seed_and_reports(step, fashion, monkeypatch):
     model, results = everything(), []
     x, y = (part[:100] for part in fashion[0])
+    if isinstance(step, steps.FitEmbeddings | steps.CalibrateDense):
+        model, x = table_network(), y[:, None].astype("int32")
     for is_off in (False, False, True):
         if is_off:
             monkeypatch.setattr(type(step), "apply", lambda self, draft: None)

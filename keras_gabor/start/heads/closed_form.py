@@ -9,7 +9,6 @@ from keras_gabor.inputs.batches import Batch
 from keras_gabor.likelihoods.likelihood import Likelihood
 from keras_gabor.likelihoods.losses import has_closed_form
 from keras_gabor.start.draft import Draft, Head
-from keras_gabor.start.heads.loss import loss_of_solution
 from keras_gabor.start.sampling import Sample
 from keras_gabor.start.solvers.head_priors import without_bias
 from keras_gabor.start.solvers.ridge import Ridge, Solution, solve
@@ -39,7 +38,7 @@ def suits_ridge(head: Head, batch: Batch, num_examples: int) -> bool:
     output, likelihood = head.output, head.likelihood
     if likelihood is None or output.tail is None:
         return False
-    if output.tail.link == "other" or output.has_skip or output.pools_unevenly:
+    if output.tail.link == "other" or output.has_skip or output.mixes_positions:
         return False
     if num_examples < MIN_SPLIT_EXAMPLES and likelihood.has_one_class:
         return True
@@ -60,15 +59,3 @@ def solve_by_ridge(draft: Draft, head: Head, ridge: Ridge, rows: Rows) -> Soluti
         return solution
     intercept = solution.intercept - draft.bias(head.slot)
     return without_bias(dataclasses.replace(solution, intercept=intercept), rows.family)
-
-
-def reaches_output(draft: Draft, head: Head, solution: Solution, batch: Batch) -> bool:
-    """Whether the head's positions are the output's. A transpose or a crop may have moved them."""
-    assert head.likelihood is not None
-    if not head.likelihood.is_per_position:
-        return True
-    if not solution.beats_constant:
-        return False
-    flat = dataclasses.replace(solution, kernel=0 * solution.kernel, intercept=solution.constant)
-    fitted, constant = (loss_of_solution(draft, head, batch, each) for each in (solution, flat))
-    return fitted < constant

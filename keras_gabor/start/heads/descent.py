@@ -14,14 +14,15 @@ FIRST_BIAS = 0.1  # A ReLU has no gradient at 0.
 MIN_RIDGE = 0.003  # As a share of the mean eigenvalue. Quieter directions are mostly rounding.
 MIN_SLOPE = 0.02  # As a share of the drawn head's. Below it a unit is saturated, and barely learns.
 MAX_SATURATED_SHARE = 0.25  # Some units may rightly be so, such as an image's black corners.
-MIN_PROGRESS = 1e-4  # As a share of the loss. A step that gains less is the last.
+MIN_PROGRESS = 1e-4  # As a share of the loss, or of the gain so far. Less ends the descent.
+MAX_DISTANCE = 1e9  # Nearly the longest step that L-BFGS takes.
 
 type Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
 def _iterates(function: Function, start: np.ndarray) -> list[np.ndarray]:
     """Return the start, and the point after each step of L-BFGS."""
-    first = function(start)[0]
+    first, first_gradient = function(start)
     if not np.isfinite(first):
         raise NoSignal("Its loss is not finite.")
     unit = abs(first) or 1.0
@@ -36,10 +37,11 @@ def _iterates(function: Function, start: np.ndarray) -> list[np.ndarray]:
     def keep(intermediate_result: scipy.optimize.OptimizeResult) -> None:
         points.append(intermediate_result.x.reshape(start.shape).copy())
         values.append(intermediate_result.fun)
-        if values[-2] - values[-1] < MIN_PROGRESS * abs(values[-1]):
+        # Outliers may keep the loss large, and a first guess that is far off makes the gain so.
+        if values[-2] - values[-1] < MIN_PROGRESS * min(abs(values[-1]), values[0] - values[-1]):
             raise StopIteration
 
-    scipy.optimize.minimize(
+    result = scipy.optimize.minimize(
         finite,
         start.ravel(),
         jac=True,
@@ -47,6 +49,9 @@ def _iterates(function: Function, start: np.ndarray) -> list[np.ndarray]:
         callback=keep,
         options={"maxfun": NUM_EVALUATIONS, "gtol": 0, "ftol": 0},
     )
+    still_falls = np.linalg.norm(result.jac) * unit > np.linalg.norm(first_gradient) / 2
+    if still_falls and np.linalg.norm(points[-1] - start) > MAX_DISTANCE:
+        raise NoSignal("Its loss falls without end, as a critic's does.")
     return points
 
 

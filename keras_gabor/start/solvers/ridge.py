@@ -13,6 +13,7 @@ from keras_gabor.start.solvers.rows import Design, NoSignal, Rows
 
 NUM_HELD_OUT = 1000  # Enough to place one factor, and to rank a few penalties.
 MIN_HELD_OUT, MAX_HELD_OUT_VALUES = 100, 50_000
+MIN_TESTED_ROWS = 200
 MAX_SEARCHED_SYSTEM = 1024  # On a larger one, each further penalty would cost as much as a pass.
 ROWS_PER_FEATURE = 3  # From here on, the form of the loss matters more than the shrinkage.
 MAX_REFINED_PRODUCTS = 2e9
@@ -48,6 +49,10 @@ class _Candidate:
     intercept: np.ndarray
     factor: np.ndarray
     losses: np.ndarray
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return values.std() / np.sqrt(len(values))
 
 
 def _solve_lower(factor: np.ndarray, values: np.ndarray, trans: int = 0) -> np.ndarray:
@@ -108,16 +113,12 @@ class _Problem:
         return _Candidate(penalty, coefficients * gains, intercept, factor, losses)
 
     def beats_constant(self, candidate: _Candidate) -> bool:
-        """Whether the held-out loss is a standard error lower, if any row can be held out."""
+        """Whether the held-out loss is lower, if any row can be held out."""
         targets, weights = self.rows.dense_targets(self.held), self.design.weights[self.held]
-        count = len(self.design.matrix)
-        # The constant too must not have seen the row.
-        others = (count * self.means - weights[:, None] * targets) / np.maximum(count - weights, 1)[
-            :, None
-        ]
-        logits = self.family.baseline(others, count)
-        savings = weights * self.family.losses(logits, targets) - candidate.losses
-        return not self.can_hold_out or savings.mean() > savings.std() / np.sqrt(len(savings))
+        savings = weights * self.family.losses(self.baseline, targets) - candidate.losses
+        # On few rows even a real gain is within chance, so there the better guess is taken.
+        margin = 2 * _standard_error(savings) if len(self.design.matrix) >= MIN_TESTED_ROWS else 0
+        return not self.can_hold_out or savings.mean() > margin
 
     def _calibrate(self, scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the gains and intercepts that turn scores into logits of the least loss."""
@@ -246,8 +247,7 @@ def _search(ridge: Ridge, problem: _Problem) -> _Candidate:
         except np.linalg.LinAlgError:  # Too weak a penalty for float32.
             break
         savings = best.losses - other.losses
-        error = savings.std() / np.sqrt(len(savings))
-        if savings.mean() > max(2 * error, problem.family.negligible):
+        if savings.mean() > max(2 * _standard_error(savings), problem.family.negligible):
             best = other
         elif multiple < 1:
             break

@@ -15,7 +15,6 @@ from keras_gabor.start.draft import Draft, Head, Stage, Step
 from keras_gabor.start.features import Target, collect_rows
 from keras_gabor.start.heads.closed_form import (
     head_sample,
-    reaches_output,
     solve_by_ridge,
     suits_ridge,
 )
@@ -111,7 +110,7 @@ class FitHead(Step):
         targets = [Target(*pair) for pair in likelihoods.items()]
         try:
             all_rows = collect_rows(draft, targets, min(samples, key=len))
-        except NoSignal:  # Its positions are not the targets', which descent does not need.
+        except NoSignal:  # Descent may yet read what the ridge cannot.
             return {}
         return dict(zip(likelihoods, all_rows, strict=True))
 
@@ -120,8 +119,7 @@ class FitHead(Step):
         if rows is not None:
             features = rows.features[:NUM_TEST_ROWS].reshape(-1, slot.fan_in).copy()
             solution = solve_by_ridge(draft, head, self.ridge, rows)
-            if reaches_output(draft, head, solution, batch):
-                return _Fit(solution, features, _for_task(head, rows))
+            return _Fit(solution, features, _for_task(head, rows))
         if trace.order.count(slot.layer) > 1:
             raise NoSignal("It is called more than once.")
         if is_embedding(head.term, batch, trace.outputs[head.output.index].shape[1:]):

@@ -153,6 +153,15 @@ def test_default_penalty_sees_shapes_and_not_sizes(shape):
     assert value(penalty(kg.GaborPrior().sample(shape, seed=0))) < 0.25 * 6
 
 
+def test_the_default_penalty_is_gentle_on_small_filters_and_no_part_of_the_loss():
+    prior, shape = kg.GaborPrior(), (5, 5, 1, 16)
+    noise, penalty = kg.VarianceScalingPrior().sample(shape, seed=0), kg.GaborRegularizer()
+    assert value(penalty(noise)) == pytest.approx((value(prior.misfit(noise)) - 0.3) ** 2, rel=1e-4)
+    assert value(penalty(prior.sample(shape, seed=0))) == 0
+    model = stack(layers.Conv2D(4, 7, kernel_regularizer=penalty))
+    assert value(model.losses[0]) == 0
+
+
 def test_a_strength_gives_the_whole_density_and_adds_to_the_shape_penalty():
     prior, shape = kg.GaborPrior(), (9, 2, 4)
     kernel = kg.VarianceScalingPrior().sample(shape, seed=0)
