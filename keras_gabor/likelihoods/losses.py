@@ -1,5 +1,7 @@
 """What a loss does on the real targets, and the loss of a model that was compiled with none."""
 
+import math
+
 import keras
 import numpy as np
 from keras import losses, ops
@@ -79,5 +81,6 @@ def is_embedding(term: Term, batch: Batch, shape: tuple[int, ...]) -> bool:
     if term.loss is None or len(shape) != 1 or shape[0] < 2:
         return False
     points = np.random.default_rng(0).random((len(batch), *shape))
-    values = [loss_value(term, batch, np.roll(points, shift, axis=-1)) for shift in (0, 1)]
-    return bool(np.isclose(*values, rtol=ROUNDING, atol=0))
+    rolled = np.roll(points, 1, axis=-1)
+    values = loss_value(term, batch, points), loss_value(term, batch, rolled)
+    return math.isclose(*values, rel_tol=ROUNDING)

@@ -188,6 +188,6 @@ def collect_rows(
         map_shape = structure.unflattened(target.slot, rows.features.shape[1])
         features = rows.features.reshape(-1, *map_shape)
         use_bias = target.slot is None or target.slot.has_free_bias
-        changes = {"use_bias": use_bias, "noise": noise, "num_examples": len(sample)}
-        results.append(dataclasses.replace(rows, features=features, **changes))
+        rows = dataclasses.replace(rows, features=features, use_bias=use_bias, noise=noise)
+        results.append(dataclasses.replace(rows, num_examples=len(sample)))
     return results

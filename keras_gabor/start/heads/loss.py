@@ -124,7 +124,7 @@ class HeadLoss:
         self._held_out = batches[::HELD_OUT_PERIOD]
         self._training = [batch for i, batch in enumerate(batches) if i % HELD_OUT_PERIOD]
         self._weights = Weights((variable, draft.weights[variable]) for variable in variables)
-        self._evaluate = self._of_batch
+        self._evaluate: Callable[..., list[Tensor]] = self._of_batch
         if not getattr(draft.structure.model, "run_eagerly", False):
             self._evaluate = compiled_for(variables, self._of_batch)
 
