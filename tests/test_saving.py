@@ -93,6 +93,15 @@ def test_format_2_files_open_unchanged(name):
     assert_same(behaviour(model), [np.array(expected["outputs"]), expected["penalty"]], 1e-3)
 
 
+def test_format_3_penalties_stay_out_of_the_loss_and_gentle_on_small_filters():
+    model = keras.saving.load_model(SAVED / "format_3_penalties.keras")
+    stem = model.layers[0]
+    misfit = value(kg.GaborPrior().misfit(stem.get_weights()[0]))
+    found = value(stem.kernel_regularizer(stem.get_weights()[0]))
+    assert found == pytest.approx((misfit - 0.3) ** 2, rel=1e-4)
+    assert [value(loss) for loss in model.losses] == [0, 0]
+
+
 @pytest.mark.tensorflow
 def test_format_2_file_of_a_nested_tfp_prior_opens_unchanged():
     from scipy import stats

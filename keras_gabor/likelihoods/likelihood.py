@@ -161,7 +161,8 @@ def _family(output: Output, targets: np.ndarray, loss: keras.losses.Loss | None)
     if targets.shape[1:-1] != output.shape[:-1] or targets.shape[-1] not in widths:
         raise ValueError(
             f"The targets do not fit the output, whose shape after the batch is {output.shape}. "
-            f"Received: {targets.shape[1:-1]} positions with {targets.shape[-1]} columns."
+            f"Received: {targets.shape[1:-1]} positions with {targets.shape[-1]} columns. If your "
+            "loss takes targets of another form, `initialize` needs `head=False`."
         )
     if targets.shape[-1] != width:
         return CATEGORICAL

@@ -127,6 +127,26 @@ def test_each_of_two_heads_gets_its_own_solver():
     assert_allclose(value(model(X)["value"]), LINE, atol=0.1)
 
 
+def test_masked_steps_do_not_count():
+    x = normal(300, 10, 3)
+    y = x[..., :1].copy()
+    x[:, 4:], y[:, 4:] = 0, 99
+    model, _ = started(layers.Masking(), layers.Dense(1), loss="mae", x=x, y=y)
+    assert_allclose(value(model(x))[:, :4], y[:, :4], atol=0.05)
+
+
+@pytest.mark.tensorflow
+def test_strings_under_a_loss_with_no_closed_form():
+    words, y = np.array(["good film", "a bad film"] * 100, object), np.arange(200) % 2.0
+    body = [layers.TextVectorization(vocabulary=["good", "bad"]), layers.Embedding(4, 4)]
+    top = [layers.GlobalAveragePooling1D(), layers.Dense(8, "relu"), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((), dtype="string"), *body, *top])
+    model.compile("adam", "mae")
+    kg.initialize(model, words, y, seed=0)
+    good, bad = model.predict(words[:2], verbose=0)
+    assert good < bad
+
+
 def test_only_the_bias_is_set_where_the_features_say_nothing():
     y = 7 + NOISE
     model, reason = started(layers.Dense(1), loss="mse", y=y)

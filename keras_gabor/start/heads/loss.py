@@ -48,6 +48,8 @@ def _pass_on(layer: Layer, call: Callable[..., Any], inputs: Tensor, **kwargs: A
 
 
 def _output_zeros(layer: Layer, call: Callable[..., Any], inputs: Tensor, **kwargs: Any) -> Tensor:
+    if None in inputs.shape:  # As after a tokenizer, in a trace.
+        return call(inputs, **kwargs)
     return ops.zeros(layer.compute_output_shape(tuple(inputs.shape)), layer.compute_dtype)
 
 
@@ -99,9 +101,8 @@ class HeadLoss:
         self._loss, self._read = loss_and_reader(head)
         trace, variables = draft.structure.trace, draft.structure.model.variables
         positions = math.prod(trace.output_shapes[slot.layer]) // slot.shape[-1]
-        size = (
-            math.prod(trace.input_shapes[slot.layer]) + draft.sample.examples.read([0]).example_size
-        )
+        size = math.prod(trace.input_shapes[slot.layer])
+        size += draft.sample.examples.read([0]).example_size
         count = min(MAX_PRODUCTS // (positions * math.prod(slot.shape)), MAX_HELD_VALUES // size)
         sample = draft.sample.natural(min(np.clip(count, MIN_EXAMPLES, MAX_EXAMPLES), most))
         if len(sample) < HELD_OUT_PERIOD:
@@ -173,19 +174,15 @@ class HeadLoss:
             output = result.outputs[self._output.index]
             loss = self._loss(targets, output, sample_weight)
             # Uneven weights, since a softmax's plain sum is constant.
-            ripple = np.random.default_rng(0).standard_normal(output.shape[1:], "float32")
-            probe = ops.sum(widen(output) * ops.convert_to_tensor(ripple))
+            flat = ops.reshape(widen(output), (-1,))
+            probe = ops.sum(flat * ops.sin(ops.cumsum(ops.ones_like(flat))))
             return ops.cast(ops.stack([widen(ops.mean(loss)), probe]), "float32")
 
         values, backward = pullback(loss_and_probe, [kernel, bias, ops.zeros(shape, "float32")])
         of_kernel, of_bias, _ = backward(ops.array([1, 0], "float32"))
         slopes = ops.abs(channels_last(layer, backward(ops.array([0, 1], "float32"))[-1]))
-        return [
-            values[0],
-            of_kernel,
-            of_bias,
-            ops.mean(ops.reshape(slopes, (-1, bias.shape[0])), 0),
-        ]
+        slopes = ops.mean(ops.reshape(slopes, (-1, bias.shape[0])), axis=0)
+        return [values[0], of_kernel, of_bias, slopes]
 
     def _mean(self, batches: list[Any], kernel: np.ndarray, bias: np.ndarray) -> Evaluation:
         arrays = (kernel.reshape(self._slot.shape), bias)

@@ -70,7 +70,7 @@ class FitEmbeddings(Step):
     @override
     def apply(self, draft: Draft) -> None:
         likelihoods = [each for each in draft.likelihoods if not each.is_per_position]
-        layers = fresh_embeddings(draft) if likelihoods else []
+        layers = _fresh_embeddings(draft) if likelihoods else []
         if not layers:
             return
         assert draft.sample is not None
@@ -111,7 +111,7 @@ def _holds(tokens: np.ndarray, num_examples: int, num_tokens: int) -> scipy.spar
     return scipy.sparse.csr_array(entries, shape=(num_examples, num_tokens)).sign()
 
 
-def fresh_embeddings(draft: Draft) -> list[Layer]:
+def _fresh_embeddings(draft: Draft) -> list[Layer]:
     """The tables of white noise in a model that has no stem, in the order of their calls."""
     tables = [] if draft.stems else draft.structure.of_kind("embedding")
     return [

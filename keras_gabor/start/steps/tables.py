@@ -6,6 +6,7 @@ from typing import override
 import numpy as np
 
 from keras_gabor.checks import check_count, check_number
+from keras_gabor.network.kinds import kind_of
 from keras_gabor.network.slots import Slot
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.draft import Draft, Stage, Step
@@ -47,7 +48,7 @@ class CalibrateDense(Step):
 
     @override
     def apply(self, draft: Draft) -> None:
-        for depth, slot in enumerate(table_layers(draft) if draft.sample else ()):
+        for depth, slot in enumerate(_table_layers(draft) if draft.sample else ()):
             self._calibrate(draft, slot, depth)
 
     def _calibrate(self, draft: Draft, slot: Slot, depth: int) -> None:
@@ -72,12 +73,14 @@ class CalibrateDense(Step):
         draft.note(slot, "fitted", reason)
 
 
-def table_layers(draft: Draft) -> list[Slot]:
-    """The hidden Dense layers of white noise, in a model whose kernels all act on whole rows."""
+def _table_layers(draft: Draft) -> list[Slot]:
+    """The hidden Dense layers of white noise, in a model of only Dense layers and embeddings."""
     structure = draft.structure
-    shapes = structure.trace.output_shapes
-    if draft.stems or any(len(shapes[slot.caller]) != 2 for slot in structure.called):
-        return []
+    for layer, shape in structure.trace.output_shapes.items():
+        kind = kind_of(layer).name
+        has_one_row = kind == "dense" and shape[:-1] == (1,)
+        if draft.stems or not (has_one_row or kind == "embedding"):
+            return []
     heads = [each.head for each in structure.outputs] + [head.slot for head in draft.heads]
-    hidden = [s for s in structure.called[:-1] if s not in heads and s.is_direct]
+    hidden = [slot for slot in structure.called[:-1] if slot not in heads]
     return [slot for slot in hidden if isinstance(draft.priors.get(slot), VarianceScalingPrior)]
