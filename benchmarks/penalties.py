@@ -64,7 +64,9 @@ def best_l2(harness: Harness, base: Trial, rates: Any, num_layers: int | None) -
 
 
 def with_gabor_penalty(base: Trial) -> Trial:
-    start = penalized(base.start, kg.GaborRegularizer())
+    start = penalized(
+        base.start, kg.GaborRegularizer(shape_strength=6)
+    )  # The default on a wide stem.
     return Trial(f"{base.name}/gabor_penalty", base.workload, start, base.rate_factor)
 
 
@@ -131,7 +133,7 @@ def all_data_table(harness: Harness) -> None:
         rows.append([name, base.cell(harness), *ours])
     table(
         "All of the data",
-        ["Workload", "Keras", "GaborRegularizer()", "initialize", "regularize"],
+        ["Workload", "Keras", "Gabor penalty", "initialize", "regularize"],
         rows,
     )
 

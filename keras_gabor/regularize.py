@@ -37,7 +37,7 @@ NOISE_SHARE = 0.2  # Of a fitted head's error. Training removes most of the rest
 UNKNOWN_NOISE = 1e-3  # About a good denoiser's squared error. Too weak a penalty does no harm.
 UNKNOWN_NOISE_WARNING = (
     "`regularize` does not know how small this model's loss will become, so its penalties are "
-    "weak. Call `initialize` with the training data first, or pass a `temperature`."
+    "weak. For a regression, call `initialize` with the data first. Or pass a `temperature`."
 )
 
 
@@ -62,26 +62,23 @@ def _check_saved(model: keras.Model, slots: list[Slot]) -> None:
         )
 
 
-def _loss_scale(structure: Structure) -> float:
+def _loss_scale(structure: Structure, is_noise_known: bool) -> float:
     """The size of the loss, as a multiple of one example's negative log likelihood.
 
-    Keras averages a loss over positions and channels, where a likelihood sums. A regression's loss
-    is also in the units of its noise, which the error of the head that `initialize` fitted bounds.
+    Keras averages a loss over positions and channels, where a likelihood sums.
     """
-    errors, scales = recorded_errors(structure), []
     terms = Objective.of(structure).terms(Batch(structure.example, structure.trace.prediction))
+    scales = []
     for index, term in terms.items():
         output = structure.outputs[index]
         family = BY_LINK.get(output.link, CATEGORICAL)
         if term.loss is not None:
             family = family_of_loss(term.loss, output) or GAUSSIAN
-        noise = 1.0
-        if errors and (family is GAUSSIAN or term.loss is None):
-            noise = min(NOISE_SHARE * min(errors), 1.0)
-        elif family is GAUSSIAN:
+        scale = 1 / math.prod(output.shape[:-1] if family.is_coupled else output.shape)
+        if family is GAUSSIAN and not is_noise_known:
             warnings.warn(UNKNOWN_NOISE_WARNING, stacklevel=3)
-            noise = UNKNOWN_NOISE
-        scales.append(noise / math.prod(output.shape[:-1] if family.is_coupled else output.shape))
+            scale *= UNKNOWN_NOISE
+        scales.append(scale)
     return min(scales, default=1.0)
 
 
@@ -152,10 +149,12 @@ def regularize(
         _check_saved(model, list(chosen))
     normalized: set[Slot] = set()
     if is_default:
+        if errors := recorded_errors(structure):  # A regression's loss is in its noise's units.
+            strength *= min(NOISE_SHARE * min(errors), 1.0)
         # A model that cannot be run without data shows nothing of its batch norm or its loss.
         with contextlib.suppress(ValueError):
             normalized = structure.normalized(chosen)
-            strength *= _loss_scale(structure)
+            strength *= _loss_scale(structure, is_noise_known=bool(errors))
     penalties = []
     for slot, prior in chosen.items():
         prior.energy(keras.ops.zeros(slot.shape))  # So that any refusal comes now, not in `fit`.

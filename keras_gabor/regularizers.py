@@ -90,7 +90,8 @@ class GaborRegularizer(PriorRegularizer):
 
     The penalty is `shape_strength * prior.misfit(kernel)`, which ignores the filters' sizes and
     so works under batch norm too. Given a `strength`, it is that of `PriorRegularizer` instead:
-    the whole density, of shape and size. Given both, it is their sum.
+    the whole density, of shape and size. Given both, it is their sum. Given neither, it is gentle
+    on small filters and is left out of the reported loss.
 
     Args:
         prior: A preset's name or a `GaborPrior`.

@@ -175,7 +175,7 @@ def test_the_default_strength_follows_a_regressions_error(scale, regression):
 def test_a_regression_of_unknown_error_gets_a_weak_penalty_and_a_warning(regression):
     model = regression[0]
     model.compile("adam", "mse")
-    with pytest.warns(UserWarning, match="Call `initialize`"):
+    with pytest.warns(UserWarning, match="call `initialize`"):
         kg.regularize(model, num_examples=100)
     assert model.layers[0].kernel_regularizer.strength == pytest.approx(3e-6)
 

@@ -149,7 +149,8 @@ def initialize(
 
     Trained weights are kept, with every layer beneath them, and so is any start that the model's
     author chose: only white noise is replaced. With inputs, the default plan calibrates the stem
-    and sets batch norm's statistics. With targets too, it fits some hidden layers and each head.
+    and sets batch norm's statistics. With targets too, it fits some hidden layers, and each head
+    by its loss.
     If `fit` then validates on some of these examples, the start is first made again without them.
 
     Args:

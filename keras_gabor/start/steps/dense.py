@@ -23,7 +23,8 @@ class FitHiddenDense(Step):
     """Makes hidden Dense layers carry a linear fit to the head, where white noise would lose it.
 
     Some units are the linear fit's scores, each with its negative, so that a ReLU loses nothing.
-    The others mix those scores with noise, and give the head something beyond a linear fit.
+    The others mix those scores with noise, and give the head something beyond a linear fit. It
+    leaves the layers that `CalibrateDense` has fitted, on which it ends worse.
 
     Args:
         num_layers: How many layers to fit, counting back from the head.
@@ -66,11 +67,8 @@ class FitHiddenDense(Step):
             slot in draft.priors and len(chain) < self.num_layers and not likelihood.is_per_position
         ):
             slot = draft.structure.dense_before(slot)
-            if (
-                slot in draft.priors
-                and draft.notes[slot].action == "drawn"
-                and slot not in draft.stems
-            ):
+            is_drawn = slot in draft.priors and draft.notes[slot].action == "drawn"
+            if is_drawn and slot not in draft.stems:
                 chain.append(slot)
         return chain
 
