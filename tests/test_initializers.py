@@ -66,7 +66,7 @@ def test_every_kind_of_layer_trains_from_gabor_filters(name):
     layer = make(
         **{
             f"{prefix}_initializer": kg.GaborInitializer(**options),
-            f"{prefix}_regularizer": kg.GaborRegularizer(**options),
+            f"{prefix}_regularizer": kg.GaborRegularizer(shape_strength=6, **options),
         }
     )
     model = stack(layer, layers.Flatten(), layers.Dense(2), shape=shape)

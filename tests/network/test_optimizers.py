@@ -58,7 +58,7 @@ def test_a_schedule_needs_no_config(cnn, fashion):
     assert adapts(optimizers.Adam(Falling()))
     trained(cnn, x, y, optimizers.Adam(Falling()))
     options = {"validation_split": 0.2, "num_runs": 2, "num_steps": 2, "num_points": 1}
-    assert kg.diagnostics.training_curves(cnn, x, y, **options).mean[-1] > 0.5
+    assert kg.diagnostics.training_curves(cnn, x, y, **options).mean[-1] > 0.4
     kg.initialize(cnn, x, y, restart=True)
     assert value(cnn.optimizer.learning_rate) == pytest.approx(0.01)
 

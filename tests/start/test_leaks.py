@@ -5,13 +5,16 @@ import copy
 import keras
 import numpy as np
 import pytest
-from helpers import LOSS, assert_same, stack, value
+from helpers import LOSS, accuracy, assert_same, stack, value
 from keras import layers
 
 import keras_gabor as kg
 
 RANDOM = np.random.default_rng(0)
-X, Y = RANDOM.normal(size=(205, 400)), RANDOM.integers(2, size=205)
+X, Y = RANDOM.normal(size=(195, 400)), RANDOM.integers(2, size=195)
+X += 0.07 * (
+    Y[:, None] - 0.5
+)  # Just enough signal that the head is fitted, and memorizes the rest.
 
 
 def compiled(*hidden):
@@ -47,11 +50,15 @@ def test_validation_split_leaves_out_the_rows_that_fit_does():
     assert heads[0].prior == heads[1].prior
 
 
+def test_a_start_on_every_row_would_leak():
+    assert accuracy(started_on(None), X[136:], Y[136:]) > 0.9
+
+
 FITS = {
     "by_keyword": lambda model: model.fit(X, Y, validation_split=0.3),
     "by_position": lambda model: model.fit(X, Y, 32, 1, 2, None, 0.3),
     "in_another_type": lambda model: model.fit(x=X.astype("float32"), y=Y, validation_split=0.3),
-    "by_hand": lambda model: model.fit(X[:143], Y[:143], validation_data=(X[143:], Y[143:])),
+    "by_hand": lambda model: model.fit(X[:136], Y[:136], validation_data=(X[136:], Y[136:])),
 }
 
 
@@ -61,17 +68,17 @@ def test_fit_makes_the_start_again_on_its_training_rows(name, split, capsys):
     model = started_on(None, validation_split=split)
     history = FITS[name](model).history
     assert history["val_accuracy"][0] < 0.7
-    assert_same(model.get_weights(), started_on(143).get_weights(), 1e-6)
+    assert_same(model.get_weights(), started_on(136).get_weights(), 1e-6)
     assert "ran again on the training rows" in capsys.readouterr().out
     assert "fit" not in vars(model)
 
 
 def test_a_start_from_a_data_set_is_made_again_too():
     model = compiled()
-    batches = [(X[start : start + 41], Y[start : start + 41]) for start in range(0, 205, 41)]
+    batches = [(X[start : start + 39], Y[start : start + 39]) for start in range(0, 195, 39)]
     kg.initialize(model, iter(batches), seed=0)
     model.fit(X, Y, validation_split=0.3, verbose=0)
-    assert_same(model.get_weights(), started_on(143).get_weights(), 1e-6)
+    assert_same(model.get_weights(), started_on(136).get_weights(), 1e-6)
 
 
 def test_the_penalty_and_the_report_follow_the_new_start():
@@ -81,7 +88,7 @@ def test_the_penalty_and_the_report_follow_the_new_start():
     model.optimizer.learning_rate = 0.01
     history = model.fit(X, Y, validation_split=0.3, epochs=10, verbose=0).history
     assert history["val_accuracy"][-1] < 0.7
-    assert "Sampled from 143 examples" in str(start)
+    assert "Sampled from 136 examples" in str(start)
     assert model.get_layer("head").kernel_regularizer.prior == start["head"]
 
 

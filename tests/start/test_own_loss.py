@@ -152,7 +152,7 @@ def test_only_the_bias_is_set_where_the_features_say_nothing():
     model, reason = started(layers.Dense(1), loss="mse", y=y)
     assert "bias only" in reason
     assert value(model(X)).mean() == pytest.approx(y.mean(), abs=0.05)
-    assert value(model.layers[0].kernel).std() > 0.1
+    assert value(model(X)).std() < 0.25
 
 
 @pytest.mark.parametrize("activation", ["relu", "sigmoid"])

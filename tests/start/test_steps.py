@@ -138,7 +138,7 @@ EXAMPLES = {
     "transposed": lambda: (layers.Conv2DTranspose(4, 3, 2), (3, 3, 2)),
     "convolutional_lstm": lambda: (layers.ConvLSTM1D(3, 3), (2, 6, 2)),
     "recurrent": lambda: (layers.Bidirectional(layers.LSTM(3)), (4, 2)),
-    "time_distributed": lambda: (layers.TimeDistributed(layers.Conv1D(3, 3)), (2, 6, 2)),
+    "time_distributed": lambda: (layers.TimeDistributed(layers.Conv1D(12, 3)), (2, 6, 2)),
     "spectral_normalization": lambda: (layers.SpectralNormalization(layers.Dense(4)), (5,)),
     "batch_norm": lambda: (layers.BatchNormalization(), (5,)),
     "normalization": lambda: (layers.LayerNormalization(), (5,)),

@@ -47,7 +47,7 @@ class FitEmbeddings(Step):
 
     Args:
         pseudo_count: How many examples of average targets each token is taken to have as well.
-        noise: The factor on the table's own draw, which keeps the tokens apart.
+        noise: The size of the noise that keeps tokens apart, as a share of the table's own draw.
         num_examples: The most examples to measure.
 
     Raises:
@@ -94,10 +94,11 @@ class FitEmbeddings(Step):
         effects = token_effects(holds, targets, self.pseudo_count)
         if effects is None:
             return
-        drawn = draft.value(layer.embeddings)
+        stddev = _own_stddev(layer)
         vectors = effects @ draft.random.standard_normal((effects.shape[1], layer.output_dim))
         power = np.average(np.mean(vectors**2, axis=1), weights=holds.sum(axis=0))
-        draft.assign(layer.embeddings, vectors * drawn.std() / power**0.5 + self.noise * drawn)
+        noise = self.noise * draft.random.standard_normal(vectors.shape)
+        draft.assign(layer.embeddings, stddev * (vectors / np.sqrt(power) + noise))
         draft.note(layer, "fitted", "places each token by the targets of its examples")
 
 
@@ -111,13 +112,17 @@ def _holds(tokens: np.ndarray, num_examples: int, num_tokens: int) -> scipy.spar
     return scipy.sparse.csr_array(entries, shape=(num_examples, num_tokens)).sign()
 
 
+def _own_stddev(layer: Layer) -> float:
+    """That of a table's initializer, or 0 if it is not white noise."""
+    noise = white_noise(layer.embeddings_initializer, tuple(layer.embeddings.shape))
+    return 0.0 if noise is None else noise.stddev
+
+
 def _fresh_embeddings(draft: Draft) -> list[Layer]:
     """The tables of white noise in a model that has no stem, in the order of their calls."""
     tables = [] if draft.stems else draft.structure.of_kind("embedding")
     return [
         layer
         for layer in draft.structure.trace.inputs
-        if layer in tables
-        and layer in draft.fresh
-        and white_noise(layer.embeddings_initializer, tuple(layer.embeddings.shape)) is not None
+        if layer in tables and layer in draft.fresh and _own_stddev(layer)
     ]

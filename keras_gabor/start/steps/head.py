@@ -27,6 +27,7 @@ from keras_gabor.start.solvers.rows import NoSignal, Rows
 
 NUM_TEST_ROWS = 500
 NUM_PROBED = 128  # The most examples on which a loss is tried.
+IDLE_SHARE = 0.1  # Of a drawn kernel that would only add noise to the best constant.
 USUAL_STDDEV = 4.0  # Outputs that spread wider need a head larger than Keras's, from any start.
 
 
@@ -140,6 +141,8 @@ class FitHead(Step):
             scaled = f", scaled by {factor:.2g}" if factor < 1 else ""
             draft.note(slot, "fitted", f"the head, {fit.method}{scaled}")
         elif slot.has_free_bias:
+            if not _is_over_fresh_layer(draft, slot):  # No layer needs its gradient to start.
+                draft.set_kernel(slot, IDLE_SHARE * draft.kernel(slot))
             draft.set_bias(slot, solution.constant - solution.mean @ draft.kernel(slot))
             draft.note(
                 slot, "fitted", "the head's bias only: no fit beat a constant on unseen rows"
