@@ -151,13 +151,9 @@ def main() -> None:
     harness = Harness(__doc__)
     split, rows = "validation" if harness.options.tune else "test", {}
     for name, entry in ZOO.items():
+        train = partial(run, entry, harness.options.data)
         runs = {
-            label: [
-                harness.job(
-                    f"zoo/{name}/{label}/{seed}", run, entry, harness.options.data, start, seed
-                )
-                for seed in SEEDS
-            ]
+            label: [harness.job(f"zoo/{name}/{label}/{seed}", train, start, seed) for seed in SEEDS]
             for label, start in STARTS.items()
         }
         if all(map(all, runs.values())):
@@ -167,9 +163,8 @@ def main() -> None:
     table("Lower is better", next(iter(rows.values())), (row.values() for row in rows.values()))
     for title, group in {"tables": TABLES, "time series": SERIES}.items():
         if group.keys() <= rows.keys():
-            print(
-                f"Geometric mean on {title}: {gmean([rows[name]['Ratio'] for name in group]):.2f}"
-            )
+            ratio = gmean([rows[name]["Ratio"] for name in group])
+            print(f"Geometric mean on {title}: {ratio:.2f}")
 
 
 if __name__ == "__main__":

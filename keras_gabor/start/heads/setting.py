@@ -59,9 +59,8 @@ def _within_constraint(
                 cosine = np.vdot(found, wanted) / (np.linalg.norm(found) * np.linalg.norm(wanted))
                 error = -np.nan_to_num(cosine) + 0.002 * abs(math.log(max(gain, 1e-9)))
                 intercept = gain * solution.intercept
-            options.append(
-                (error, dataclasses.replace(solution, kernel=kernel, intercept=intercept))
-            )
+            option = dataclasses.replace(solution, kernel=kernel, intercept=intercept)
+            options.append((error, option))
     return min(options, key=lambda option: option[0])[1]
 
 
