@@ -67,7 +67,8 @@ def _loss_scale(structure: Structure, is_noise_known: bool) -> float:
 
     Keras averages a loss over positions and channels, where a likelihood sums.
     """
-    terms = Objective.of(structure).terms(Batch(structure.example, structure.trace.prediction))
+    prediction = structure.trace.prediction  # It has the form of the targets.
+    terms = Objective.of(structure).terms(Batch(prediction, prediction))
     scales = []
     for index, term in terms.items():
         output = structure.outputs[index]

@@ -121,7 +121,8 @@ SEGMENTERS = {
 def test_a_label_for_each_pixel_with_some_ignored(name, scenes):
     x, y = scenes
     model = stack(*SEGMENTERS[name](), shape=x.shape[1:])
-    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=7)
+    from_logits = name not in ("wide", "strided")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits, ignore_class=7)
     spoiled = np.where(np.random.default_rng(0).random(y.shape) < 0.5, 7, y)
     with pytest.raises(ValueError, match="ignore_class"):
         kg.initialize(model, x, spoiled)
