@@ -8,8 +8,9 @@ from keras import layers
 
 from keras_gabor import diagnostics
 
-IMAGES = np.random.default_rng(0).normal(size=(24, 8, 8, 1)).astype("float32")
 LABELS = np.arange(24) % 3
+NOISE = np.random.default_rng(0).normal(size=(27, 8, 8, 1)).astype("float32")
+IMAGES = NOISE[LABELS] + NOISE[3:] / 2  # Each class has a pattern, since a head fits no mere noise.
 
 
 def unbuilt():

@@ -67,8 +67,9 @@ class FitHiddenDense(Step):
             slot in draft.priors and len(chain) < self.num_layers and not likelihood.is_per_position
         ):
             slot = draft.structure.dense_before(slot)
-            is_drawn = slot in draft.priors and draft.notes[slot].action == "drawn"
-            if is_drawn and slot not in draft.stems:
+            if slot not in draft.priors or slot in draft.stems:
+                break
+            if draft.notes[slot].action == "drawn":
                 chain.append(slot)
         return chain
 
