@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from benchmarks.workloads import batch_norm
 from benchmarks.zoo_data import VOCABULARY
 
 SPARSE, BINARY = "sparse_categorical_crossentropy", "binary_crossentropy"
@@ -24,11 +25,6 @@ def classifier(inputs: Any, features: Any, y: np.ndarray, optimizer: Any = "adam
     model = keras.Model(inputs, layers.Dense(1, "sigmoid")(features))
     model.compile(optimizer, BINARY, metrics=["accuracy"])
     return model
-
-
-def batch_norm(x: Any) -> Any:
-    # At the default momentum the statistics lag so far that Keras's start would be a weak baseline.
-    return layers.BatchNormalization(momentum=0.9)(x)
 
 
 def normalized(inputs: Any, values: np.ndarray) -> Any:

@@ -26,7 +26,6 @@ from keras_gabor.start.solvers.ridge import Ridge, Solution
 from keras_gabor.start.solvers.rows import NoSignal, Rows
 
 NUM_TEST_ROWS = 500
-NUM_PROBED = 128  # The most examples on which a loss is tried.
 IDLE_SHARE = 0.1  # Of a drawn kernel that would only add noise to the best constant.
 USUAL_STDDEV = 4.0  # Outputs that spread wider need a head larger than Keras's, from any start.
 
@@ -80,7 +79,7 @@ class FitHead(Step):
         if not heads:
             return
         assert draft.sample is not None
-        count = min(NUM_PROBED, draft.structure.batch_size)
+        count = draft.structure.batch_size
         batch = probed_rows(next(draft.sample.natural(count).examples.batches(count))[1])
         if self.preset == "paper":
             by_rows = [head for head in heads if head.output.tail is not None]
@@ -92,9 +91,8 @@ class FitHead(Step):
                 if self.preset == "paper":
                     _set_paper_head(draft, head, rows.get(head.slot))
                 else:
-                    self._set(
-                        draft, head, self._fit(draft, head, rows.get(head.slot), batch), batch
-                    )
+                    fit = self._fit(draft, head, rows.get(head.slot), batch)
+                    self._set(draft, head, fit, batch)
             except NoSignal as error:
                 draft.note(head.slot, "drawn", f"the head was not fitted. {error}")
 

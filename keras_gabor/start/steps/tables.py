@@ -75,11 +75,13 @@ class CalibrateDense(Step):
 
 def _table_layers(draft: Draft) -> list[Slot]:
     """The hidden Dense layers of white noise, in a model of only Dense layers and embeddings."""
+    if draft.stems:
+        return []
     structure = draft.structure
     for layer, shape in structure.trace.output_shapes.items():
         kind = kind_of(layer).name
         has_one_row = kind == "dense" and shape[:-1] == (1,)
-        if draft.stems or not (has_one_row or kind == "embedding"):
+        if not (has_one_row or kind == "embedding"):
             return []
     heads = [each.head for each in structure.outputs] + [head.slot for head in draft.heads]
     hidden = [slot for slot in structure.called[:-1] if slot not in heads]
