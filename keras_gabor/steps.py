@@ -8,6 +8,7 @@ from keras_gabor.start.steps.attention import MimicAttention
 from keras_gabor.start.steps.balance import Balance
 from keras_gabor.start.steps.batch_norm import SetBatchNorm
 from keras_gabor.start.steps.dense import FitHiddenDense
+from keras_gabor.start.steps.depth import ShiftBatchNorm
 from keras_gabor.start.steps.depthwise import DrawDepthwise, PassChannels
 from keras_gabor.start.steps.embeddings import FitEmbeddings
 from keras_gabor.start.steps.head import FitHead
@@ -31,6 +32,7 @@ __all__ = [
     "PassChannels",
     "Ridge",
     "SetBatchNorm",
+    "ShiftBatchNorm",
     "Slot",
     "Stage",
     "Step",

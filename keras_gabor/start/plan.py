@@ -15,6 +15,7 @@ from keras_gabor.start.steps.attention import MimicAttention
 from keras_gabor.start.steps.balance import Balance
 from keras_gabor.start.steps.batch_norm import SetBatchNorm
 from keras_gabor.start.steps.dense import FitHiddenDense
+from keras_gabor.start.steps.depth import ShiftBatchNorm
 from keras_gabor.start.steps.depthwise import DrawDepthwise, PassChannels
 from keras_gabor.start.steps.embeddings import FitEmbeddings
 from keras_gabor.start.steps.head import FitHead
@@ -191,6 +192,7 @@ PLANS = {
             PassChannels(),
             MimicAttention(),
             DrawPositions(),
+            ShiftBatchNorm(),
             CalibrateDense(),
             FitHiddenDense(),
             Balance(),

@@ -13,6 +13,7 @@ from keras_gabor.network.forward import forward
 from keras_gabor.network.weights import Weights
 from keras_gabor.start.draft import Draft, Stage, Step
 from keras_gabor.start.passes import measure
+from keras_gabor.start.steps.depth import SHIFTED
 
 MAX_ACTIVATIONS = 2**31  # A large network has many positions in each example, and needs fewer.
 MIN_EXAMPLES = 128
@@ -68,4 +69,5 @@ def set_statistics(draft: Draft, layers: Sequence[Layer], num_examples: int) -> 
             draft.assign(layer.renorm_mean, mean)
             draft.assign(layer.renorm_stddev, np.sqrt(variance + layer.epsilon))
             draft.assign(layer.moving_stddev, np.sqrt(variance + layer.epsilon))
-        draft.note(layer, "fitted", "moving statistics from the inputs")
+        shift = f", and {SHIFTED.reason}" if draft.notes.get(layer) == SHIFTED else ""
+        draft.note(layer, "fitted", f"moving statistics from the inputs{shift}")
