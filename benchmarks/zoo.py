@@ -84,8 +84,9 @@ OTHERS = {
     "fine_tuning": Entry(models.fine_tuning, data.few_flowers, "error", 12, 2),
     "mobilenet": Entry(models.mobilenet, partial(data.images, "cifar10", 3000), "error", 20, 3),
     "convnext": Entry(models.convnext, partial(data.images, "cifar10", 3000), "error", 20, 3),
+    "forecaster": Entry(models.forecaster, data.ridership, "loss", 100, 5),
 }
-# These were written after the defaults were fixed.
+# No default was tuned to these.
 UNSEEN = {
     "visits": _table(
         models.count_regressor, partial(data.table, "AER", "NMES1988", "visits", 2000)
@@ -93,8 +94,11 @@ UNSEEN = {
     "price_quantiles": _table(
         models.quantile_regressor, partial(data.table, "Ecdat", "Computers", "price", 1500)
     ),
-    "forecaster": Entry(models.forecaster, data.ridership, "loss", 100, 5),
     "xception": Entry(models.xception, data.one_hot_clothes, "error", 50, 5),
+    "weather": Entry(models.lstm_forecaster, data.weather, "loss", 100, 5),
+    "deep_resnet": Entry(
+        models.deep_resnet, partial(data.images, "fashion_mnist", 1500), "error", 20, 3
+    ),
 }
 ZOO = TABLES | SERIES | OTHERS | UNSEEN
 STARTS: dict[str, Start] = {

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from benchmarks.workloads import batch_norm
+from benchmarks.workloads import batch_norm, conv_block, normalized_conv
 from benchmarks.zoo_data import VOCABULARY
 
 SPARSE, BINARY = "sparse_categorical_crossentropy", "binary_crossentropy"
@@ -233,6 +233,26 @@ def forecaster(x: np.ndarray, y: np.ndarray) -> keras.Model:
     inputs = keras.Input(x.shape[1:])
     h = layers.GRU(24)(layers.Conv1D(16, 7, 2, activation="relu")(inputs))
     return compiled(inputs, layers.Dense(y.shape[1])(h), "huber")
+
+
+def lstm_forecaster(x: np.ndarray, y: np.ndarray) -> keras.Model:
+    inputs = keras.Input(x.shape[1:])
+    h = layers.MaxPooling1D()(layers.Conv1D(24, 5, 2, activation="relu")(inputs))
+    return compiled(inputs, layers.Dense(y.shape[1])(layers.LSTM(32)(h)), "mse")
+
+
+def deep_resnet(x: np.ndarray, y: np.ndarray) -> keras.Model:
+    """The sixteen bottleneck blocks of ResNet-50, at an eighth of their width, under SGD."""
+    inputs = keras.Input(x.shape[1:])
+    h = layers.MaxPooling2D(3, 2, "same")(conv_block(inputs, 8, size=7, stride=2))
+    for width, depth in ((8, 3), (16, 4), (32, 6), (64, 3)):
+        for index in range(depth):
+            stride = 2 if index == 0 and width > 8 else 1
+            branch = conv_block(conv_block(h, width, size=1, stride=stride), width)
+            shortcut = h if index else normalized_conv(h, 4 * width, size=1, stride=stride)
+            h = layers.ReLU()(shortcut + normalized_conv(branch, 4 * width, size=1))
+    optimizer = keras.optimizers.SGD(0.01, momentum=0.9)
+    return classifier(inputs, layers.GlobalAveragePooling2D()(h), y, optimizer)
 
 
 def xception(x: np.ndarray, y: np.ndarray) -> keras.Model:

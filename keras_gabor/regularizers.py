@@ -1,12 +1,13 @@
 """A prior as a Keras regularizer: its negative log density."""
 
+from collections.abc import Sequence
 from typing import Any, override
 
 import keras
 from keras import ops
 
 from keras_gabor.backend import Shape, Tensor, widen
-from keras_gabor.checks import check_choice, check_count, check_number
+from keras_gabor.checks import check_choice, check_count, check_number, invalid
 from keras_gabor.internals import is_layers_weight
 from keras_gabor.priors.base import as_prior, check_saveable, register, serialize_prior
 from keras_gabor.priors.distributions.prior import PriorLike, to_prior
@@ -18,9 +19,9 @@ DEFAULT_STRENGTH = 1e-5  # Exact MAP for 100,000 examples.
 # A random filter's misfit is near 1, so this is a little above a classifier's first loss. At 1,
 # half of the gain from a random start is lost.
 DEFAULT_SHAPE_STRENGTH = 6.0
-# Denoisers and other networks with a tiny loss have filters of up to 5×5, which the full pull would
-# freeze. Longer ones gain from the penalty only at its full pull.
-DEFAULT_GENTLE_PIXELS = 25
+# Denoisers and other networks with a tiny loss have filters of up to 25 taps, or 9 pixels a side,
+# which the full pull would freeze. Larger ones gain from the penalty only at its full pull.
+DEFAULT_GENTLE_PIXELS = (25, 9**2, 9**3)
 # Saved models rely on these two, which keep a denoiser's error within a sixth of its own.
 GENTLE_SHARE, FREE_MISFIT = 1 / 6, 0.3
 
@@ -102,7 +103,8 @@ class GaborRegularizer(PriorRegularizer):
         saveable: As in `PriorRegularizer`.
         in_loss: As in `PriorRegularizer`. By default it is true only if you pass a strength.
         gentle_pixels: Filters of at most this many pixels get a weak pull, which stops at a misfit
-            of 0.3 and so suits a small loss. By default it is 25, or 0 if you pass a strength.
+            of 0.3 and so suits a small loss. One number, or one each for 1D, 2D and 3D filters. By
+            default it is `(25, 81, 729)`, or 0 if you pass a strength.
 
     Raises:
         ValueError: As in `PriorRegularizer`.
@@ -123,7 +125,7 @@ class GaborRegularizer(PriorRegularizer):
         image_shape: Shape | None = None,
         saveable: bool = True,
         in_loss: bool | None = None,
-        gentle_pixels: int | None = None,
+        gentle_pixels: int | Sequence[int] | None = None,
     ) -> None:
         is_default = strength is None and shape_strength is None
         in_loss = not is_default if in_loss is None else in_loss
@@ -134,7 +136,10 @@ class GaborRegularizer(PriorRegularizer):
         prior = as_gabor_prior(prior, image_shape)
         strength = 0.0 if strength is None else strength
         super().__init__(prior, strength, layout=layout, saveable=saveable, in_loss=in_loss)
-        self.gentle_pixels = check_count("gentle_pixels", gentle_pixels, low=0)
+        limits = gentle_pixels if isinstance(gentle_pixels, Sequence) else [gentle_pixels] * 3
+        if len(limits) != 3:
+            raise invalid("gentle_pixels", "one number or three", gentle_pixels)
+        self.gentle_pixels = [check_count("gentle_pixels", limit, low=0) for limit in limits]
         self.shape_strength = check_number("shape_strength", shape_strength, 0)
 
     @override
@@ -142,7 +147,8 @@ class GaborRegularizer(PriorRegularizer):
         if not self.shape_strength:
             return super()._penalty(kernel)
         misfit = self.prior.misfit(kernel)
-        if self.prior.sampler(tuple(kernel.shape)).num_pixels <= self.gentle_pixels:
+        sampler = self.prior.sampler(tuple(kernel.shape))
+        if sampler.num_pixels <= self.gentle_pixels[len(sampler.size) - 1]:
             # Squared, so that a loss of any size meets a pull that starts from nothing.
             misfit = GENTLE_SHARE * ops.square(ops.relu(misfit - FREE_MISFIT))
         penalty = self.shape_strength * misfit

@@ -17,6 +17,7 @@ MAX_PROBED_VALUES = 2**18
 # The sizes of the made-up logits. The largest is past Huber's bend, and short of any clipping.
 PROBE_SIZES = (0.0, 0.5, 1.0, 2.0)
 AGREEMENT = 1e-3  # As a share of the probed losses' range.
+NUM_EMBEDDING_PROBES = 4  # Any loss may pass one by chance.
 
 
 class DefaultLoss(keras.Loss):
@@ -80,7 +81,11 @@ def is_embedding(term: Term, batch: Batch, shape: tuple[int, ...]) -> bool:
     """Whether the loss compares outputs only with one another, so that their order is free."""
     if term.loss is None or len(shape) != 1 or shape[0] < 2:
         return False
-    points = np.random.default_rng(0).random((len(batch), *shape))
-    rolled = np.roll(points, 1, axis=-1)
-    values = loss_value(term, batch, points), loss_value(term, batch, rolled)
-    return math.isclose(*values, rel_tol=ROUNDING)
+    return all(
+        math.isclose(
+            loss_value(term, batch, points),
+            loss_value(term, batch, np.roll(points, 1, axis=-1)),
+            rel_tol=ROUNDING,
+        )
+        for points in np.random.default_rng(0).random((NUM_EMBEDDING_PROBES, len(batch), *shape))
+    )

@@ -7,6 +7,7 @@ from keras_gabor.network.slots import Slot
 from keras_gabor.network.structure import Choice, Structure
 from keras_gabor.priors.base import Prior
 from keras_gabor.priors.distributions.prior import PriorLike, to_prior
+from keras_gabor.priors.gabor.colour import MAX_COLOUR_CHANNELS, GaborColour
 from keras_gabor.priors.gabor.prior import GaborPrior
 from keras_gabor.priors.variance_scaling import VarianceScalingPrior
 from keras_gabor.start.plan import PLANS, Priors, as_plan
@@ -46,9 +47,11 @@ def _mapped_priors(structure: Structure, mapping: Mapping[str, PriorLike]) -> di
 
 
 def _stem_prior(structure: Structure, slot: Slot, prior: Prior) -> Prior:
-    is_signal = len(slot.shape) == 3 and slot.num_pixels >= MIN_SIGNAL_TAPS
-    if is_signal and prior == GaborPrior():
-        return SIGNAL_PRIOR
+    if len(slot.shape) == 3 and prior == GaborPrior():
+        prior = SIGNAL_PRIOR if slot.num_pixels >= MIN_SIGNAL_TAPS else GaborPrior()
+        # A signal's channels are sensors. Taken for colours, they would mostly be summed.
+        has_sensors = 1 < slot.shape[-2] <= MAX_COLOUR_CHANNELS
+        return prior.replace(colour=GaborColour("independent")) if has_sensors else prior
     if isinstance(prior, GaborPrior):
         return prior.replace(image_shape=structure.image_shape(slot))
     return prior

@@ -5,6 +5,7 @@ import dataclasses
 import keras
 import numpy as np
 import pytest
+import scipy
 from helpers import assert_same, stack, trained, value
 from keras import layers
 from numpy.testing import assert_allclose
@@ -58,6 +59,11 @@ def table_network():
     return stack(*body, layers.Dense(10), shape=(1,))
 
 
+def deep_network():
+    blocks = [(layers.Dense(32), layers.BatchNormalization(), layers.ReLU()) for _ in range(20)]
+    return stack(layers.Flatten(), *keras.tree.flatten(blocks), layers.Dense(10))
+
+
 @pytest.fixture(params=DEFAULT.all_steps(), ids=lambda step: type(step).__name__)
 def step(request):
     return request.param
@@ -90,6 +96,8 @@ def test_a_step_acts_follows_the_seed_and_reports(step, fashion, monkeypatch):
     x, y = (part[:100] for part in fashion[0])
     if isinstance(step, steps.FitEmbeddings | steps.CalibrateDense):
         model, x = table_network(), y[:, None].astype("int32")
+    if isinstance(step, steps.ShiftBatchNorm):
+        model = deep_network()
     for is_off in (False, False, True):
         if is_off:
             monkeypatch.setattr(type(step), "apply", lambda self, draft: None)
@@ -138,7 +146,7 @@ EXAMPLES = {
     "transposed": lambda: (layers.Conv2DTranspose(4, 3, 2), (3, 3, 2)),
     "convolutional_lstm": lambda: (layers.ConvLSTM1D(3, 3), (2, 6, 2)),
     "recurrent": lambda: (layers.Bidirectional(layers.LSTM(3)), (4, 2)),
-    "time_distributed": lambda: (layers.TimeDistributed(layers.Conv1D(12, 3)), (2, 6, 2)),
+    "time_distributed": lambda: (layers.TimeDistributed(layers.Conv1D(3, 3)), (2, 6, 2)),
     "spectral_normalization": lambda: (layers.SpectralNormalization(layers.Dense(4)), (5,)),
     "batch_norm": lambda: (layers.BatchNormalization(), (5,)),
     "normalization": lambda: (layers.LayerNormalization(), (5,)),
@@ -167,6 +175,27 @@ def test_every_kind_of_layer_is_started_and_then_kept(kind):
     new = stack(layer, layers.Flatten(), layers.Dense(2, name="head"), shape=shape)
     assert list(kg.initialize(new, x, y)) == ["head"]
     assert_same(before, layer.get_weights())
+
+
+@pytest.mark.parametrize("size", [5, 41])
+def test_a_signals_stem_sees_what_differs_between_its_channels(size):
+    stem = layers.Conv1D(32, size)
+    kg.initialize(stack(stem, layers.Flatten(), layers.Dense(2), shape=(64, 3)), seed=0)
+    spectra = np.fft.rfft(value(stem.kernel), 64, axis=0)[16:]  # The upper half of the band.
+    differences = spectra - spectra.mean(axis=1, keepdims=True)
+    share = np.sum(np.abs(differences) ** 2) / np.sum(np.abs(spectra) ** 2)
+    assert 0.45 < share < 0.85  # That of white noise is two thirds.
+
+
+@pytest.mark.parametrize(("loss", "stddev"), [("mse", 0.16), ("binary_crossentropy", 0.4)])
+def test_a_recurrent_regression_starts_with_small_features(loss, stddev):
+    x = np.random.default_rng(0).standard_normal((300, 12, 1)).astype("float32")
+    stem = layers.Conv1D(4, 5)
+    model = stack(stem, layers.GRU(4), layers.Dense(1, "sigmoid"), shape=(12, 1))
+    model.compile("adam", loss)
+    y = scipy.special.expit(x[:, -1]) if loss == "mse" else x[:, -1] > 0
+    kg.initialize(model, x, y.astype("float32"), seed=0)
+    assert value(stem(x)).std() == pytest.approx(stddev, rel=0.1)
 
 
 @pytest.mark.parametrize(

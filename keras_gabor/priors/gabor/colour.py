@@ -18,6 +18,7 @@ class GaborColour:
     Args:
         scheme: `"opponent"` gives a coloured filter a hue, with gains that sum to zero. Above
             four channels, it gives every channel a normal gain and a phase of its own.
+            `"independent"` does that for any number of channels, as suits separate sensors.
             `"gains"` is the paper's Algorithm 1, a uniform gain for each channel.
         share: The probability that a filter is coloured.
         wavelength: `share` holds from this wavelength up, and falls to 0 at two thirds of it.
@@ -38,7 +39,7 @@ class GaborColour:
     colour_gains: tuple[float, float] = (-1.0, 1.0)
 
     def __post_init__(self) -> None:
-        check_choice("scheme", self.scheme, ["opponent", "gains"])
+        check_choice("scheme", self.scheme, ["opponent", "independent", "gains"])
         settle(
             self,
             share=check_number("share", self.share, 0, 1),
@@ -57,6 +58,8 @@ class GaborColour:
         Returns:
             Whether the channels are features, and so independent.
         """
+        if self.scheme == "independent":
+            return True
         return self.scheme == "opponent" and (channels > MAX_COLOUR_CHANNELS or num_pixels == 1)
 
     def gains(

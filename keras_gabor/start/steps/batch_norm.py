@@ -9,6 +9,7 @@ from keras import Layer, ops
 
 from keras_gabor.backend import Tensor
 from keras_gabor.checks import check_count
+from keras_gabor.network.flow import MAX_BATCH_ACTIVATIONS
 from keras_gabor.network.forward import forward
 from keras_gabor.network.weights import Weights
 from keras_gabor.start.draft import Draft, Stage, Step
@@ -57,7 +58,9 @@ def set_statistics(draft: Draft, layers: Sequence[Layer], num_examples: int) -> 
 
     most = max(MAX_ACTIVATIONS // structure.activation_size, MIN_EXAMPLES)
     examples = draft.sample.natural(min(num_examples, most)).examples
-    batches = [(len(rows), found) for rows, _, found in measure(draft, examples, statistics)]
+    # Few batches are run eagerly, and a deep network's time then goes by their number.
+    size = max(MAX_BATCH_ACTIVATIONS // structure.activation_size, structure.batch_size)
+    batches = [(len(rows), found) for rows, _, found in measure(draft, examples, statistics, size)]
     sizes = [size for size, _ in batches]
     for index, layer in enumerate(layers):
         means, variances = np.stack([found[index] for _, found in batches], axis=1)

@@ -16,6 +16,8 @@ PLENTY = 8000  # Examples. On fewer, the features are made smaller, down to the 
 MIN_STDDEV = 0.4
 FEW_SERIES = 250  # On fewer, filters that were fitted to the data did worse than drawn ones.
 MIN_SIGNAL_TAPS = 32  # From here on, a 1D filter spans several waves of most frequencies.
+# Small inputs keep a recurrent layer's gates linear, so a forecast holds when the level drifts.
+RECURRENT_SHARE = 0.4
 MIN_FILTERS_PER_COPY = 4
 NUM_RANGE_EXAMPLES = 16
 MAX_RESPONSES = 50_000
@@ -88,6 +90,8 @@ class CalibrateStem(Step):
         if self.decorrelate and slot.is_plain and not is_gentle:
             mixing = mixing @ self._whitening(covariance(responses * gains.astype("float32")))
         stddev = output_stddev(draft, slot, input_stddev, 1 if is_gentle else self.normalized_gain)
+        if _is_recurrent_regression(draft) and not draft.structure.normalized([slot]):
+            stddev *= RECURRENT_SHARE
         mixing *= stddev
         draft.set_kernel(slot, kernel @ mixing)
         means = responses.mean(axis=0, dtype="float64") @ mixing
@@ -109,6 +113,11 @@ class CalibrateStem(Step):
         mixing = vectors / np.sqrt(np.abs(values) + self.floor * values.mean()) @ vectors.T
         variances = np.sum(mixing * (outputs @ mixing), axis=0)
         return mixing / np.sqrt(np.maximum(variances, 0.1 * variances.mean()))
+
+
+def _is_recurrent_regression(draft: Draft) -> bool:
+    is_regression = any(head.is_regression for head in draft.heads)
+    return is_regression and bool(draft.structure.of_kind("recurrent"))
 
 
 def _pass_inputs_on(draft: Draft, slot: Slot, gain: float) -> None:

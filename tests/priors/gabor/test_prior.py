@@ -143,7 +143,7 @@ def test_polar_draws_have_the_densitys_sizes_and_shapes(shape):
     assert abs(stats.spearmanr(squares, shares).statistic) < 0.05
 
 
-@pytest.mark.parametrize("shape", [(80, 1, 8), (11, 11, 3, 8), (5, 5, 5, 1, 8)])
+@pytest.mark.parametrize("shape", [(80, 1, 8), (11, 11, 3, 8), (10, 10, 10, 1, 8)])
 def test_default_penalty_sees_shapes_and_not_sizes(shape):
     penalty = kg.GaborRegularizer()
     noise = kg.VarianceScalingPrior().sample(shape, seed=0)
@@ -153,8 +153,9 @@ def test_default_penalty_sees_shapes_and_not_sizes(shape):
     assert value(penalty(kg.GaborPrior().sample(shape, seed=0))) < 0.25 * 6
 
 
-def test_the_default_penalty_is_gentle_on_small_filters_and_no_part_of_the_loss():
-    prior, shape = kg.GaborPrior(), (5, 5, 1, 16)
+@pytest.mark.parametrize("shape", [(25, 1, 16), (5, 5, 1, 16), (9, 9, 1, 16), (3, 3, 3, 1, 16)])
+def test_the_default_penalty_is_gentle_on_small_filters_and_no_part_of_the_loss(shape):
+    prior = kg.GaborPrior()
     noise, penalty = kg.VarianceScalingPrior().sample(shape, seed=0), kg.GaborRegularizer()
     assert value(penalty(noise)) == pytest.approx((value(prior.misfit(noise)) - 0.3) ** 2, rel=1e-4)
     assert value(penalty(prior.sample(shape, seed=0))) == 0
