@@ -17,7 +17,7 @@ def deep(depth=24, activation="relu", skip=False, **options):
     h = layers.Dense(64)(h)
     for _ in range(depth):
         branch = layers.BatchNormalization(**options)(layers.Dense(64, use_bias=False)(h))
-        branch = layers.Activation(activation)(branch)
+        branch = (activation if callable(activation) else layers.Activation(activation))(branch)
         h = h + 0.1 * branch if skip else branch
     return keras.Model(inputs, layers.Dense(2)(h))
 
@@ -34,7 +34,7 @@ def amplification(model):
     return np.std(others - outputs) / outputs.std(axis=0).mean() / 1e-3
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "silu", keras.ops.relu])
 def test_a_chaotic_network_starts_smooth(activation):
     model = deep(activation=activation)
     assert amplification(model) > 30
@@ -57,6 +57,19 @@ def test_a_network_that_is_smooth_or_has_its_authors_start_keeps_its_betas(optio
     model = deep(**options)
     kg.initialize(model, X, priors=PLAN, seed=0)
     assert not any(betas(model))
+
+
+def test_a_branch_that_joins_a_skip_before_its_relu_keeps_its_beta():
+    def normalized(h):
+        return layers.BatchNormalization()(layers.Dense(16)(h))
+
+    h = inputs = keras.Input((16,))
+    for _ in range(12):
+        h = layers.ReLU()(h + normalized(layers.ReLU()(normalized(h))))
+    model = keras.Model(inputs, layers.Dense(2)(h))
+    plan = PLAN.with_steps(kg.steps.ShiftBatchNorm(max_gain=1))
+    kg.initialize(model, X, priors=plan, seed=0)
+    assert betas(model) == [1, 0] * 11 + [0, 0]
 
 
 def test_the_default_plan_shifts_once_and_says_so():

@@ -1,22 +1,25 @@
 """Keeping a deep network with batch norm from starting as a chaotic function of its input."""
 
+import collections
 import dataclasses
 from typing import Any, override
 
 import numpy as np
 from keras import Layer, ops
 
-from keras_gabor.backend import Tensor, as_tensors, eager, to_numpy
+from keras_gabor.backend import Tensor, as_tensors, eager, is_float, to_numpy
 from keras_gabor.checks import check_number
 from keras_gabor.network.flow import MAX_BATCH_ACTIVATIONS
-from keras_gabor.network.forward import Call, Pass, forward
+from keras_gabor.network.forward import Pass, forward
 from keras_gabor.network.initializers import has_default_start
 from keras_gabor.start.draft import Draft, Note, Step
 
 RELU_GAIN = 1.21  # How much batch norm and a ReLU amplify a small change: √(π / (π − 1)).
 NUDGE = 0.03  # Above the rounding of 16-bit floats, and small enough to grow thirtyfold.
 MIN_EXAMPLES, MAX_EXAMPLES = 4, 16
-MAX_LEAK = 0.5  # A rectifier's slope below zero, over its slope above.
+DIVIDING_SLOPE = 0.5  # A rectifier is flatter than this below zero, and steeper above.
+MAX_MISFIT = 0.05  # Of the variance. Two straight lines fit SiLU and GELU closer than this.
+NUM_COMPARED = 2048  # Values, which give a slope to within a few hundredths.
 SHIFTED = Note("drawn", "a higher beta, since the network was chaotic")
 
 
@@ -53,7 +56,7 @@ class ShiftBatchNorm(Step):
         if len(norms) * np.log(RELU_GAIN) <= np.log(self.max_gain):  # Too few, which saves a run.
             return
         result = _run_twins(draft, norms[0])
-        rectified = _rectified(draft, result, norms)
+        rectified = _rectified(result, norms)
         gain = max((_gain(result.calls[norm][0].outputs) for norm in rectified), default=0.0)
         if gain > self.max_gain:
             for norm in rectified[:-1]:
@@ -105,25 +108,31 @@ def _gain(outputs: Tensor) -> float:
     return float(np.sqrt(np.mean((values[:half] - values[-half:]) ** 2)) / NUDGE)
 
 
-def _rectified(draft: Draft, result: Pass, norms: list[Layer]) -> list[Layer]:
-    """The batch norm layers whose outputs go straight into a ReLU, or a layer that acts as one."""
-    sources = {id(call.outputs): norm for norm in norms for call in result.calls.get(norm, ())}
-    found = {
-        sources[id(call.inputs)]
-        for layer, calls in result.calls.items()
-        for call in calls
-        if id(call.inputs) in sources and layer not in draft.structure.trace.inputs
-        if _is_rectifier(call)
-    }
-    return [norm for norm in norms if norm in found]
+def _rectified(result: Pass, norms: list[Layer]) -> list[Layer]:
+    """The batch norms whose outputs reach some layer through a ReLU, or a function like it."""
+    seen = collections.defaultdict(list)
+    for layer, calls in result.calls.items():
+        for call in calls:
+            if ops.is_tensor(call.inputs) and is_float(call.inputs):
+                seen[tuple(call.inputs.shape)].append((layer, _some_values(call.inputs)))
+
+    def is_rectified(norm: Layer) -> bool:
+        outputs = result.calls[norm][0].outputs
+        values = _some_values(outputs)
+        others = (found for layer, found in seen[tuple(outputs.shape)] if layer is not norm)
+        return any(_is_rectifier(values, found) for found in others)
+
+    return list(filter(is_rectified, norms))
 
 
-def _is_rectifier(call: Call) -> bool:
-    if getattr(call.outputs, "shape", None) != call.inputs.shape:
-        return False
-    inputs, outputs = (to_numpy(each[:MIN_EXAMPLES]) for each in (call.inputs, call.outputs))
-    below, above = (
-        np.vdot(side, outputs) / (np.vdot(side, side) + 1e-20)
-        for side in (np.minimum(inputs, 0), np.maximum(inputs, 0))
-    )
-    return bool(0 <= below < MAX_LEAK * above)
+def _some_values(tensor: Tensor) -> np.ndarray:
+    """The same places of any tensor of this shape."""
+    values = to_numpy(tensor).ravel()
+    return values[np.random.default_rng(0).integers(values.size, size=NUM_COMPARED)]
+
+
+def _is_rectifier(inputs: np.ndarray, outputs: np.ndarray) -> bool:
+    sides = np.stack([np.minimum(inputs, 0), np.maximum(inputs, 0)])
+    below, above = slopes = sides @ outputs / (np.sum(sides**2, axis=1) + 1e-20)
+    is_close = np.var(outputs - slopes @ sides) < MAX_MISFIT * np.var(outputs)
+    return bool(is_close and below < DIVIDING_SLOPE < above)
