@@ -163,6 +163,17 @@ def test_the_default_penalty_is_gentle_on_small_filters_and_no_part_of_the_loss(
     assert value(model.losses[0]) == 0
 
 
+def test_gentle_pixels_is_one_limit_or_one_for_each_rank():
+    kernel = kg.VarianceScalingPrior().sample((40, 1, 4), seed=0)
+    misfit = value(kg.GaborPrior().misfit(kernel))
+    for limit, expected in [(40, (misfit - 0.3) ** 2), ((39, 99, 99), 6 * misfit)]:
+        config = kg.GaborRegularizer(gentle_pixels=limit).get_config()
+        found = value(kg.GaborRegularizer.from_config(config)(kernel))
+        assert found == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(ValueError, match="gentle_pixels"):
+        kg.GaborRegularizer(gentle_pixels=(25, 81))
+
+
 def test_a_strength_gives_the_whole_density_and_adds_to_the_shape_penalty():
     prior, shape = kg.GaborPrior(), (9, 2, 4)
     kernel = kg.VarianceScalingPrior().sample(shape, seed=0)
