@@ -37,10 +37,10 @@ def amplification(model):
 @pytest.mark.parametrize("activation", ["relu", "silu", keras.ops.relu])
 def test_a_chaotic_network_starts_smooth(activation):
     model = deep(activation=activation)
-    assert amplification(model) > 30
+    before = amplification(model)
     kg.initialize(model, X, priors=PLAN, restart=True, seed=0)
     assert betas(model) == [1] * 23 + [0]
-    assert amplification(model) < 10
+    assert amplification(model) < min(10, before / 3)
 
 
 @pytest.mark.parametrize(
