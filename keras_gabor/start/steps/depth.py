@@ -1,13 +1,12 @@
 """Keeping a deep network with batch norm from starting as a chaotic function of its input."""
 
-import collections
 import dataclasses
 from typing import Any, override
 
 import numpy as np
 from keras import Layer, ops
 
-from keras_gabor.backend import Tensor, as_tensors, eager, is_float, to_numpy
+from keras_gabor.backend import Shape, Tensor, as_tensors, eager, is_float, to_numpy
 from keras_gabor.checks import check_number
 from keras_gabor.network.flow import MAX_BATCH_ACTIVATIONS
 from keras_gabor.network.forward import Pass, forward
@@ -56,6 +55,7 @@ class ShiftBatchNorm(Step):
         if len(norms) * np.log(RELU_GAIN) <= np.log(self.max_gain):  # Too few, which saves a run.
             return
         result = _run_twins(draft, norms[0])
+        norms = [norm for norm in norms if norm in result.calls]  # The path may depend on the data.
         rectified = _rectified(result, norms)
         gain = max((_gain(result.calls[norm][0].outputs) for norm in rectified), default=0.0)
         if gain > self.max_gain:
@@ -110,11 +110,13 @@ def _gain(outputs: Tensor) -> float:
 
 def _rectified(result: Pass, norms: list[Layer]) -> list[Layer]:
     """The batch norms whose outputs reach some layer through a ReLU, or a function like it."""
-    seen = collections.defaultdict(list)
+    seen: dict[Shape, list[tuple[Layer, np.ndarray]]] = {
+        tuple(result.calls[norm][0].outputs.shape): [] for norm in norms
+    }
     for layer, calls in result.calls.items():
-        for call in calls:
-            if ops.is_tensor(call.inputs) and is_float(call.inputs):
-                seen[tuple(call.inputs.shape)].append((layer, _some_values(call.inputs)))
+        for inputs in (call.inputs for call in calls if ops.is_tensor(call.inputs)):
+            if tuple(inputs.shape) in seen and is_float(inputs):
+                seen[tuple(inputs.shape)].append((layer, _some_values(inputs)))
 
     def is_rectified(norm: Layer) -> bool:
         outputs = result.calls[norm][0].outputs
