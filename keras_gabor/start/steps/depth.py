@@ -15,7 +15,7 @@ from keras_gabor.start.draft import Draft, Note, Step
 
 RELU_GAIN = 1.21  # How much batch norm and a ReLU amplify a small change: √(π / (π − 1)).
 NUDGE = 0.03  # Above the rounding of 16-bit floats, and small enough to grow thirtyfold.
-MIN_EXAMPLES, MAX_EXAMPLES = 4, 16
+MIN_EXAMPLES, MAX_EXAMPLES = 2, 16  # Large images have many positions, so two are enough.
 DIVIDING_SLOPE = 0.5  # A rectifier is flatter than this below zero, and steeper above.
 MAX_MISFIT = 0.05  # Of the variance. Two straight lines fit SiLU and GELU closer than this.
 NUM_COMPARED = 2048  # Values, which give a slope to within a few hundredths.
