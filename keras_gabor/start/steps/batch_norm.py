@@ -59,8 +59,9 @@ def set_statistics(draft: Draft, layers: Sequence[Layer], num_examples: int) -> 
     most = max(MAX_ACTIVATIONS // structure.activation_size, MIN_EXAMPLES)
     examples = draft.sample.natural(min(num_examples, most)).examples
     # Few batches are run eagerly, and a deep network's time then goes by their number.
-    size = max(MAX_BATCH_ACTIVATIONS // structure.activation_size, structure.batch_size)
-    batches = [(len(rows), found) for rows, _, found in measure(draft, examples, statistics, size)]
+    batch_size = max(MAX_BATCH_ACTIVATIONS // structure.activation_size, structure.batch_size)
+    measured = measure(draft, examples, statistics, batch_size)
+    batches = [(len(rows), found) for rows, _, found in measured]
     sizes = [size for size, _ in batches]
     for index, layer in enumerate(layers):
         means, variances = np.stack([found[index] for _, found in batches], axis=1)

@@ -55,9 +55,10 @@ class ShiftBatchNorm(Step):
         if len(norms) * np.log(RELU_GAIN) <= np.log(self.max_gain):  # Too few, which saves a run.
             return
         result = _run_twins(draft, norms[0])
-        norms = [norm for norm in norms if norm in result.calls]  # The path may depend on the data.
-        rectified = _rectified(result, norms)
-        gain = max((_gain(result.calls[norm][0].outputs) for norm in rectified), default=0.0)
+        # Some may not have been called, since the path may depend on the data.
+        outputs = {norm: result.calls[norm][0].outputs for norm in norms if norm in result.calls}
+        rectified = _rectified(result, outputs)
+        gain = max((_gain(outputs[norm]) for norm in rectified), default=0.0)
         if gain > self.max_gain:
             for norm in rectified[:-1]:
                 draft.assign(norm.beta, np.full(norm.beta.shape, self.beta))
@@ -108,10 +109,10 @@ def _gain(outputs: Tensor) -> float:
     return float(np.sqrt(np.mean((values[:half] - values[-half:]) ** 2)) / NUDGE)
 
 
-def _rectified(result: Pass, norms: list[Layer]) -> list[Layer]:
+def _rectified(result: Pass, outputs: dict[Layer, Tensor]) -> list[Layer]:
     """The batch norms whose outputs reach some layer through a ReLU, or a function like it."""
     seen: dict[Shape, list[tuple[Layer, np.ndarray]]] = {
-        tuple(result.calls[norm][0].outputs.shape): [] for norm in norms
+        tuple(tensor.shape): [] for tensor in outputs.values()
     }
     for layer, calls in result.calls.items():
         for inputs in (call.inputs for call in calls if ops.is_tensor(call.inputs)):
@@ -119,12 +120,11 @@ def _rectified(result: Pass, norms: list[Layer]) -> list[Layer]:
                 seen[tuple(inputs.shape)].append((layer, _some_values(inputs)))
 
     def is_rectified(norm: Layer) -> bool:
-        outputs = result.calls[norm][0].outputs
-        values = _some_values(outputs)
-        others = (found for layer, found in seen[tuple(outputs.shape)] if layer is not norm)
+        values = _some_values(outputs[norm])
+        others = (found for layer, found in seen[tuple(outputs[norm].shape)] if layer is not norm)
         return any(_is_rectifier(values, found) for found in others)
 
-    return list(filter(is_rectified, norms))
+    return list(filter(is_rectified, outputs))
 
 
 def _some_values(tensor: Tensor) -> np.ndarray:
